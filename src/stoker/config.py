@@ -27,7 +27,17 @@ class DataSettings:
     split_rounding: Literal["cumulative", "separate"] = setting(
         "cumulative", "How data.split rounds: as Megatron does today, or as it did of old."
     )
+    format: Literal["text", "pairs", "chat"] = setting(
+        DERIVED, "Plain text; source, separator and target; or turns in the chat template."
+    )
     text: str = setting("text", "The column that holds the text.")
+    source: str | None = setting(None, "The column that the model is given.")
+    target: str | None = setting(None, "The column that the model learns to write.")
+    separator: str = setting(DERIVED, "What stands between source and target; a line break.")
+    too_long: Literal["cut_end", "cut_start", "drop", "stop"] = setting(
+        "cut_end", "For a row over train.seq_len: cut its source's end or start, drop it, or stop."
+    )
+    pack: bool = setting(True, "Join examples into one row, where they cannot see each other.")
     encoding: str = setting("utf-8", "Encoding of the files, such as gb18030.")
     skip_broken: bool = setting(False, "Skip and count lines that cannot be read.")
     cache: str | None = setting(None, "Folder for tokenised text; stoker-cache beside --out.")
@@ -43,7 +53,9 @@ class TokenizerSettings:
     vocab_size: int = setting(DERIVED, "Size of the byte-level BPE to train.", at_least=257)
     start_token: str | None = setting(None, "The start token.")
     end_token: str | None = setting(None, "The token that ends each document.")
-    add_start: bool = setting(False, "Begin each document and prompt with the start token.")
+    add_start: bool | None = setting(
+        None, "Begin each document and prompt with the start token; by default if it already does."
+    )
 
 
 Arch = Literal["qwen3", "qwen2", "llama", "gpt2", "pangu"]
@@ -68,6 +80,13 @@ class ModelSettings:
     activation: Literal["swiglu", "gelu", "gelu_tanh"] = setting(DERIVED, "Form of the MLP.")
     positions: Literal["rope", "learned"] = setting(DERIVED, "RoPE or a learned table.")
     rope_base: float = setting(10_000.0, "Base of the RoPE frequencies.", above=1)
+    rope_scaling: Literal["none", "linear", "dynamic", "llama3", "yarn"] = setting(
+        "none", "How RoPE is stretched over a longer context."
+    )
+    rope_factor: float = setting(1.0, "How far it is stretched.", at_least=1)
+    rope_context: int | None = setting(None, "The context before stretching.", at_least=1)
+    rope_slow_turns: float = setting(1.0, "Turns in it below which a pair is stretched.", above=0)
+    rope_fast_turns: float = setting(DERIVED, "Turns above which a pair is left alone.", above=0)
     qk_norm: bool = setting(DERIVED, "Normalise queries and keys.")
     qkv_bias: bool = setting(DERIVED, "Biases on query, key and value.")
     output_bias: bool = setting(DERIVED, "A bias on the attention output.")
@@ -83,13 +102,24 @@ class ModelSettings:
         return self.positions == "learned" or self.query_layer
 
 
+Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
+
+
+@dataclass
+class LoraSettings:
+    rank: int = setting(0, "Train adapters of this rank, and freeze the model.", at_least=0)
+    alpha: float = setting(DERIVED, "Adapters are scaled by alpha / rank; twice the rank.", above=0)
+    dropout: float = setting(0.0, "Dropout on the adapters' inputs.", at_least=0, below=1)
+    targets: list[Projection] | None = setting(None, "The matrices to adapt; by default all.")
+
+
 @dataclass
 class TrainSettings:
     steps: int = setting(DERIVED, "Length of the run in steps.", at_least=1)
     tokens: int | None = setting(None, "Length of the run in tokens.", at_least=1)
     epochs: float | None = setting(None, "Length of the run in passes over the data.", above=0)
-    seq_len: int = setting(DERIVED, "Tokens in a sequence.", at_least=2)
-    batch_size: int = setting(DERIVED, "Sequences in a step, over all devices.", at_least=1)
+    seq_len: int = setting(DERIVED, "Tokens in a sequence, or most in an example.", at_least=2)
+    batch_size: int = setting(DERIVED, "Sequences or examples a step, in all.", at_least=1)
     micro_batch_size: int = setting(DERIVED, "Most sequences on a device at once.", at_least=1)
     seed: int = setting(0, "Seed of the weights, the data order and dropout.", at_least=0)
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "Where to compute.")
@@ -116,7 +146,7 @@ class OptimSettings:
 
 @dataclass
 class ScheduleSettings:
-    name: Literal["linear", "cosine", "inverse_sqrt", "constant"] = setting(
+    name: Literal["linear", "cosine", "inverse_sqrt", "noam", "constant"] = setting(
         "linear", "What follows the warm-up."
     )
     warmup: float = setting(DERIVED, "Steps of linear warm-up.", at_least=0)
@@ -207,6 +237,7 @@ class Settings:
     data: DataSettings = field(default_factory=DataSettings)
     tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)

@@ -56,7 +56,7 @@ def train_bpe(texts: Iterable[Text], settings: TokenizerSettings) -> Tokenizer:
     sample_size = console.size(sum(map(len, sample)))
     console.say(f"Training a tokenizer of {settings.vocab_size:,} tokens on {sample_size} of text.")
     backend.train_from_iterator((passage.decode() for passage in sample), trainer)
-    return HuggingFaceTokenizer(backend, end, start, settings.add_start)
+    return HuggingFaceTokenizer(backend, end, start, bool(settings.add_start))
 
 
 def sample_passages(texts: Iterable[Text], budget: int) -> list[bytes]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,14 @@ from stoker.errors import StokerError
 
 TOKENIZER_VERSION = 1
 CONFIG_FILE = "tokenizer_config.json"
+
+
+@dataclass
+class Prompting:
+    """How the model was taught to be addressed. It is saved with the tokenizer, into exports."""
+
+    format: str = "text"
+    separator: str = "\n"
 
 
 class Tokenizer(ABC):
@@ -33,6 +42,8 @@ class Tokenizer(ABC):
                 "Name one with --tokenizer.start_token."
             )
         self.opening_ids = [self.start_id] if add_start and self.start_id is not None else []
+        self.chat_template: str | None = None
+        self.prompting = Prompting()
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -62,6 +73,15 @@ class Tokenizer(ABC):
         """Ids of the text alone, with no start or end token."""
         return self.encode_batch([text])[0]
 
+    def encode_inner(self, texts: Sequence[str]) -> list[list[int]]:
+        """For texts that follow other tokens. Some tokenizers mark where a text begins."""
+        return self.encode_batch(texts)
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        spellings = filter(None, [*self._special_tokens(), self.end_token, self.start_token])
+        return {token: self._require_id(token, "end_token") for token in spellings}
+
     def encode_prompt(self, text: str) -> list[int]:
         """An empty prompt becomes the token that precedes a document in training."""
         return self.opening_ids + self.encode(text) or [self.end_id]
@@ -84,6 +104,8 @@ class Tokenizer(ABC):
             "bos_token": self.start_token,
             "eos_token": self.end_token,
             "add_start": self.add_start,
+            "chat_template": self.chat_template,
+            "stoker_prompting": asdict(self.prompting),
         }
         files.write_json(folder / CONFIG_FILE, config | self._save_vocabulary(folder))
 

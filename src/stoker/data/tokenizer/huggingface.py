@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -14,6 +15,7 @@ from stoker.data.tokenizer.base import Tokenizer
 from stoker.errors import StokerError
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[EOS]", "[SEP]")
+_ANCHOR = "\U0010fffe"  # a noncharacter
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -43,6 +45,19 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
+
+    def encode_inner(self, texts: Sequence[str]) -> list[list[int]]:
+        anchored = [_ANCHOR + text.replace(_ANCHOR, "\N{REPLACEMENT CHARACTER}") for text in texts]
+        encodings = self._anchored.encode_batch_fast(anchored, add_special_tokens=False)
+        return [encoding.ids[1:] for encoding in encodings]
+
+    @cached_property
+    def _anchored(self) -> tokenizers.Tokenizer:
+        """A copy with one more token, to stand before a text so that it is not at the start."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
+        backend.encode_special_tokens = True
+        return backend
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
@@ -108,8 +123,16 @@ def read_gpt2_backend(vocab: Path, merges: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def read_pretrained(name: str) -> tuple[tokenizers.Tokenizer, str | None, str | None]:
-    """From a Transformers folder or a hub name, with its start and end tokens."""
+class Pretrained(NamedTuple):
+    backend: tokenizers.Tokenizer
+    start_token: str | None
+    end_token: str | None
+    adds_start: bool
+    chat_template: str | None
+
+
+def read_pretrained(name: str) -> Pretrained:
+    """From a Transformers folder or a hub name."""
     from transformers import AutoTokenizer
 
     try:
@@ -122,7 +145,12 @@ def read_pretrained(name: str) -> tuple[tokenizers.Tokenizer, str | None, str | 
         ) from None
     if len(loaded) <= len(loaded.all_special_ids):
         raise StokerError(f"{name} holds no tokenizer files.")
-    return backend, loaded.bos_token, loaded.eos_token or loaded.sep_token
+    adds_start = loaded("a").input_ids[:1] == [loaded.bos_token_id]
+    template = loaded.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    end = loaded.eos_token or loaded.sep_token
+    return Pretrained(backend, loaded.bos_token, end, adds_start, template)
 
 
 def usual_end_token(backend: tokenizers.Tokenizer, name: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from stoker import files
 from stoker.config import TokenizerSettings
 from stoker.data.tokenizer import huggingface, pangu
-from stoker.data.tokenizer.base import CONFIG_FILE, TOKENIZER_VERSION, Tokenizer
+from stoker.data.tokenizer.base import CONFIG_FILE, TOKENIZER_VERSION, Prompting, Tokenizer
 from stoker.errors import StokerError, require_version
 
 
@@ -19,6 +19,16 @@ def open_tokenizer(name: str | Path, settings: TokenizerSettings | None = None) 
     settings = settings or TokenizerSettings()
     path = _locate(name)
     config = _config_in(path.parent if path.is_file() else path)
+    tokenizer = _open(name, path, config, settings)
+    if "stoker_version" in config:
+        tokenizer.chat_template = config.get("chat_template")
+        tokenizer.prompting = Prompting(**config.get("stoker_prompting", {}))
+    return tokenizer
+
+
+def _open(
+    name: str | Path, path: Path, config: dict[str, Any], settings: TokenizerSettings
+) -> Tokenizer:
     is_pangu = config.get("stoker_kind") == pangu.KIND
     if path.is_dir() and "stoker_version" in config:
         path /= pangu.SAVED_FILE if is_pangu else "tokenizer.json"
@@ -30,18 +40,26 @@ def open_tokenizer(name: str | Path, settings: TokenizerSettings | None = None) 
 
     start = settings.start_token or _token_text(config.get("bos_token"))
     end = settings.end_token or _token_text(config.get("eos_token"))
-    add_start = settings.add_start or config.get("add_start", False)
+    add_start = config.get("add_start", False) if settings.add_start is None else settings.add_start
     if path.suffix == ".model":
         return pangu.PanguTokenizer(path, end, start, add_start)
+    template = None
     if path.is_file() and settings.merges:
         backend = huggingface.read_gpt2_backend(path, Path(settings.merges).expanduser())
     elif path.is_file() or "stoker_version" in config:
         backend = huggingface.read_json_backend(path)
     else:
-        backend, start, end = huggingface.read_pretrained(str(path if path.exists() else name))
-        start, end = settings.start_token or start, settings.end_token or end
+        found = huggingface.read_pretrained(str(path if path.exists() else name))
+        backend, template = found.backend, found.chat_template
+        start, end = (
+            settings.start_token or found.start_token,
+            settings.end_token or found.end_token,
+        )
+        add_start = found.adds_start if settings.add_start is None else settings.add_start
     end = end or huggingface.usual_end_token(backend, name)
-    return huggingface.HuggingFaceTokenizer(backend, end, start, add_start)
+    tokenizer = huggingface.HuggingFaceTokenizer(backend, end, start, add_start)
+    tokenizer.chat_template = template
+    return tokenizer
 
 
 def holds_tokenizer(folder: Path) -> bool:
