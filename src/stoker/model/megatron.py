@@ -1,4 +1,4 @@
-"""The shards of a Megatron 1.1 GPT-2 or PanGu-α checkpoint, as our settings and parameters."""
+"""The shards of a Megatron-style GPT-2 or PanGu-α checkpoint, as our settings and parameters."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -48,7 +48,7 @@ _SAVED_ARGS = {
 def megatron_settings(shards: Sequence[Shard], heads: int | None) -> ModelSettings:
     """Refuses a checkpoint unless its tensors are exactly those of the model that it describes."""
     first, args = shards[0], shards[0].args
-    values = _shape(shards) | {
+    values = stored_shape(shards) | {
         ours: args[theirs] for ours, theirs in _SAVED_ARGS.items() if args.get(theirs) is not None
     }
     values["heads"] = _heads(values.get("heads"), heads, len(shards))
@@ -67,19 +67,23 @@ def megatron_settings(shards: Sequence[Shard], heads: int | None) -> ModelSettin
             f"{first.path} stores {settings.layers} layer(s) for --num-layers "
             f"{args['num_layers']}. Stoker cannot share layers as --num-unique-layers does."
         )
-    needed = {_source(name, first)[0] for name, _ in blank_decoder(settings).named_parameters()}
-    if unknown := first.tensors.keys() - needed:
-        raise StokerError(f"{first.path} has tensors that Stoker cannot use: {_some(unknown)}.")
-    _require(needed, first)
-    if any(_FUSED in name for name in needed):
+    require_exact_tensors(first, settings)
+    if any(_FUSED in name for name in first.tensors):
         _check_version(first)
     return settings
+
+
+def require_exact_tensors(shard: Shard, settings: ModelSettings) -> None:
+    needed = {_source(name, shard)[0] for name, _ in blank_decoder(settings).named_parameters()}
+    if unknown := shard.tensors.keys() - needed:
+        raise StokerError(f"{shard.path} has tensors that Stoker cannot use: {_some(unknown)}.")
+    _require(needed, shard)
 
 
 def load_megatron_weights(shards: Sequence[Shard], model: Decoder) -> None:
     for name, parameter in model.named_parameters():
         stored, part = _source(name, shards[0])
-        with reading(f"{stored} in {shards[0].path.parents[1]}"):
+        with reading(f"{stored} in {shards[0].folder}"):
             pieces = [shard.tensors[stored].read() for shard in shards]
         if part is not None and len(pieces[0]) * len(pieces) == 3 * len(parameter):
             heads, axis = model.settings.heads // len(shards), _PARTS_AXIS[shards[0].version or 0]
@@ -91,7 +95,7 @@ def load_megatron_weights(shards: Sequence[Shard], model: Decoder) -> None:
         assign(parameter, joined)
 
 
-def _shape(shards: Sequence[Shard]) -> dict[str, Any]:
+def stored_shape(shards: Sequence[Shard]) -> dict[str, Any]:
     first, tensors = shards[0], shards[0].tensors
     names = [
         "embedding.word_embeddings.weight",
@@ -99,6 +103,7 @@ def _shape(shards: Sequence[Shard]) -> dict[str, Any]:
         "transformer.layers.0.mlp.dense_h_to_4h.weight",
         "transformer.layers.0.attention.dense.weight",
     ]
+    names = [first.spelt(name) for name in names]
     _require(names, first)
     for name in names:
         if len(tensors[name].shape) != 2:
@@ -107,9 +112,10 @@ def _shape(shards: Sequence[Shard]) -> dict[str, Any]:
     if attended * len(shards) != width:
         raise StokerError(
             f"{first.path} is one of {width // max(attended, 1)} shard(s), "
-            f"and {first.path.parents[1]} holds {len(shards)}."
+            f"and {first.folder} holds {len(shards)}."
         )
-    layers = {name.split(".")[2] for name in tensors if name.startswith("transformer.layers.")}
+    within = first.spelt("transformer.layers.")
+    layers = {name.split(".")[2] for name in tensors if name.startswith(within)}
     return {
         "arch": "pangu" if any("topQuery" in name for name in tensors) else "gpt2",
         "layers": len(layers),
@@ -151,12 +157,12 @@ def _source(name: str, shard: Shard) -> tuple[str, int | None]:
     """The tensor that holds our parameter; and which third of it, if it is fused."""
     block, module, kind = re.findall(r"^(?:(blocks\.\d+|query_block)\.)?(.+)\.(\w+)$", name)[0]
     if not block:
-        return f"{_NAMES[module]}.{kind}", None
+        return shard.spelt(f"{_NAMES[module]}.{kind}"), None
     parent = block.replace("blocks", "layers").replace("query_block", "topQueryLayer")
-    fused = f"transformer.{parent}.{_FUSED}.{kind}"
+    fused = shard.spelt(f"transformer.{parent}.{_FUSED}.{kind}")
     if module in _FUSED_PARTS and fused in shard.tensors:
         return fused, _FUSED_PARTS.index(module)
-    return f"transformer.{parent}.{_BLOCK_NAMES[module]}.{kind}", None
+    return shard.spelt(f"transformer.{parent}.{_BLOCK_NAMES[module]}.{kind}"), None
 
 
 def _unfuse(fused: Tensor, heads: int, axis: int, part: int) -> Tensor:
@@ -174,9 +180,7 @@ def _join(pieces: list[Tensor], shape: torch.Size) -> Tensor:
 
 def _require(names: Collection[str], shard: Shard) -> None:
     if missing := set(names) - shard.tensors.keys():
-        raise StokerError(
-            f"{shard.path} is not a Megatron 1.1 GPT-2 or PanGu-α model: it lacks {_some(missing)}."
-        )
+        raise StokerError(f"{shard.path} is not a {shard.kind} model: it lacks {_some(missing)}.")
 
 
 def _misshapen(name: str, shards: Sequence[Shard]) -> StokerError:

@@ -6,9 +6,12 @@ from typing import Any
 
 from stoker import files
 from stoker.config import TokenizerSettings
-from stoker.data.tokenizer import huggingface, pangu
+from stoker.data.tokenizer import huggingface, modelscope, pangu
 from stoker.data.tokenizer.base import CONFIG_FILE, TOKENIZER_VERSION, Prompting, Tokenizer
 from stoker.errors import StokerError, require_version
+from stoker.modelscope_folder import is_modelscope_folder
+
+_SAVED_FILES = {pangu.KIND: pangu.SAVED_FILE, modelscope.KIND: modelscope.SAVED_FILE}
 
 
 def open_tokenizer(name: str | Path, settings: TokenizerSettings | None = None) -> Tokenizer:
@@ -29,13 +32,15 @@ def open_tokenizer(name: str | Path, settings: TokenizerSettings | None = None) 
 def _open(
     name: str | Path, path: Path, config: dict[str, Any], settings: TokenizerSettings
 ) -> Tokenizer:
-    is_pangu = config.get("stoker_kind") == pangu.KIND
+    if vocabulary := _modelscope_vocabulary(path):
+        return modelscope.open_modelscope_tokenizer(vocabulary, settings)
+    kind = config.get("stoker_kind", "")
     if path.is_dir() and "stoker_version" in config:
-        path /= pangu.SAVED_FILE if is_pangu else "tokenizer.json"
+        path /= _SAVED_FILES.get(kind, "tokenizer.json")
         settings = replace(settings, merges=None)
     elif path.is_dir() and not config and (bare := _bare_vocabulary(path)):
         path, settings = bare[0], replace(settings, merges=bare[1])
-    if path.suffix == ".model" and not is_pangu:
+    if path.suffix == ".model" and kind != pangu.KIND:
         config = {}  # It describes another tokenizer in the same folder.
 
     start = settings.start_token or _token_text(config.get("bos_token"))
@@ -43,6 +48,8 @@ def _open(
     add_start = config.get("add_start", False) if settings.add_start is None else settings.add_start
     if path.suffix == ".model":
         return pangu.PanguTokenizer(path, end, start, add_start)
+    if path.name == modelscope.SAVED_FILE:
+        return modelscope.JiebaBpeTokenizer(path, end, start, add_start)
     template = None
     if path.is_file() and settings.merges:
         backend = huggingface.read_gpt2_backend(path, Path(settings.merges).expanduser())
@@ -75,6 +82,15 @@ def _locate(name: str | Path) -> Path:
     if local and not path.exists():
         raise StokerError(f"There is no tokenizer at {name}: the path does not exist.")
     return path / "tokenizer" if (path / "tokenizer").is_dir() else path
+
+
+def _modelscope_vocabulary(path: Path) -> Path | None:
+    """Nothing in its tokenizer.json says that jieba comes first; only the folder around it does."""
+    folder = path.parent if path.is_file() else path
+    if not is_modelscope_folder(folder):
+        return None
+    vocabulary = modelscope.vocabulary_file(folder)
+    return vocabulary if path in (folder, vocabulary) else None
 
 
 def _config_in(folder: Path) -> dict[str, Any]:

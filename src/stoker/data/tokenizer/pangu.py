@@ -1,10 +1,7 @@
 """PanGu-α's tokenizer: jieba finds the words, and SentencePiece cuts them into pieces."""
 
-import functools
 import hashlib
-import importlib
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker.data.tokenizer.base import Tokenizer
+from stoker.data.tokenizer.words import cut_words, optional_library
 from stoker.errors import StokerError
 
 KIND = "pangu"
@@ -33,9 +31,9 @@ class PanguTokenizer(Tokenizer):
         start_token: str | None = None,
         add_start: bool = False,
     ) -> None:
-        _library("jieba")
+        optional_library("jieba")
         self._model = path.read_bytes()
-        self._pieces = _library("sentencepiece").SentencePieceProcessor()
+        self._pieces = optional_library("sentencepiece").SentencePieceProcessor()
         try:
             self._pieces.load_from_serialized_proto(self._model)
         except RuntimeError:
@@ -48,8 +46,7 @@ class PanguTokenizer(Tokenizer):
         super().__init__(len(self._pieces), end_token or END_TOKEN, start_token, add_start)
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        # jieba parts < and > from the letters between them, so no text spells a special token.
-        words = (_segmenter().cut(text) for text in texts)
+        words = map(cut_words, texts)
         spaced = (" ".join(word.translate(_TO_MARKS) for word in each) for each in words)
         return [self._pieces.encode(text) for text in spaced]
 
@@ -79,23 +76,3 @@ class PanguTokenizer(Tokenizer):
     def _save_vocabulary(self, folder: Path) -> dict[str, Any]:
         (folder / SAVED_FILE).write_bytes(self._model)
         return {"stoker_kind": KIND}
-
-
-@functools.cache
-def _segmenter() -> Any:
-    """Set up by hand: jieba's own start logs, and trusts a cache in the shared temporary folder."""
-    segmenter = _library("jieba").Tokenizer()
-    segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
-    segmenter.initialized = True
-    return segmenter
-
-
-def _library(name: str) -> Any:
-    try:
-        # jieba's source is older than the warnings that Python and setuptools now give.
-        with warnings.catch_warnings(action="ignore"):
-            return importlib.import_module(name)
-    except ImportError:
-        raise StokerError(
-            f"PanGu's vocabulary needs {name}. Install the extra: pip install 'stoker[pangu]'"
-        ) from None

@@ -1,0 +1,110 @@
+"""The tokenizers of ModelScope's GPT-3: jieba and BPE from 1.3B up, and BERT's below that."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders
+
+from stoker import files
+from stoker.config import TokenizerSettings
+from stoker.data.tokenizer.base import Tokenizer
+from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer, read_json_backend
+from stoker.data.tokenizer.words import cut_words, optional_library
+from stoker.errors import StokerError
+from stoker.modelscope_folder import is_sharded
+
+KIND = "jieba_bpe"
+# Under its usual name, other programs would load it and silently encode without jieba.
+SAVED_FILE = "jieba_bpe.json"
+END_TOKEN = "<sep>"  # The vocabulary has <|endoftext|> too, but fine-tuning does not use it.
+_SPACE_BEFORE_CHINESE = r" (?=[\p{Han}\x{3000}-\x{303F}\x{FF00}-\x{FFEF}])"
+
+
+class JiebaBpeTokenizer(Tokenizer):
+    """jieba finds the words, and each is encoded alone, so a text's place changes no id."""
+
+    def __init__(
+        self,
+        path: Path,
+        end_token: str | None = None,
+        start_token: str | None = None,
+        add_start: bool = False,
+    ) -> None:
+        optional_library("jieba")
+        backend = _with_plain_white_space(read_json_backend(path))
+        if backend.num_special_tokens_to_add(False):
+            raise StokerError(
+                f"The post_processor of {path} adds tokens to every text, "
+                "which Stoker cannot reproduce."
+            )
+        self._description = backend.to_str()
+        end_token = end_token or END_TOKEN
+        self._pieces = HuggingFaceTokenizer(backend, end_token)
+        super().__init__(self._pieces.vocab_size, end_token, start_token, add_start)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._pieces.backend.encode_batch_fast(
+            [cut_words(text) for text in texts], is_pretokenized=True, add_special_tokens=False
+        )
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._pieces.decode(ids)
+
+    def _id_of(self, token: str) -> int | None:
+        return self._pieces.backend.token_to_id(token)
+
+    def _special_tokens(self) -> list[str]:
+        added = self._pieces.backend.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.special]
+
+    def _count_bytes(self) -> np.ndarray:
+        return self._pieces.token_bytes
+
+    def _rules(self) -> list[Any]:
+        return [KIND, self._pieces.fingerprint]
+
+    def _save_vocabulary(self, folder: Path) -> dict[str, Any]:
+        files.write_text(folder / SAVED_FILE, self._description)
+        return {"stoker_kind": KIND}
+
+
+def vocabulary_file(folder: Path) -> Path:
+    """Where a ModelScope folder keeps its vocabulary."""
+    return folder / ("tokenizer.json" if is_sharded(folder) else "vocab.txt")
+
+
+def open_modelscope_tokenizer(path: Path, settings: TokenizerSettings) -> Tokenizer:
+    """`path` is a `vocabulary_file`."""
+    if not path.is_file():
+        raise StokerError(f"There is no tokenizer at {path}: the path does not exist.")
+    if path.suffix == ".json":
+        start, add_start = settings.start_token, bool(settings.add_start)
+        return JiebaBpeTokenizer(path, settings.end_token, start, add_start)
+    start, end = settings.start_token or "[CLS]", settings.end_token or "[SEP]"
+    return HuggingFaceTokenizer(_bert_backend(path), end, start, settings.add_start is not False)
+
+
+def _with_plain_white_space(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A line break is text, and must keep its id where the file lists it as a special token."""
+    description = json.loads(backend.to_str())
+    for token in description["added_tokens"]:
+        token["special"] &= not token["content"].isspace()
+    return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+def _bert_backend(path: Path) -> tokenizers.Tokenizer:
+    from transformers import BertTokenizer
+
+    try:
+        backend = BertTokenizer.from_pretrained(str(path.parent)).backend_tokenizer
+    except Exception as error:  # File and conversion errors share no base class.
+        raise StokerError(f"{path} could not be read as BERT's vocabulary: {error}") from None
+    # WordPiece takes each Chinese character for a word, and would write spaces between them.
+    joined = decoders.Replace(tokenizers.Regex(_SPACE_BEFORE_CHINESE), "")
+    backend.decoder = decoders.Sequence([backend.decoder, joined])
+    return backend

@@ -1,0 +1,33 @@
+"""Cutting Chinese text into words with jieba, as PanGu-α and ModelScope's GPT-3 both do."""
+
+import functools
+import importlib
+import warnings
+from typing import Any
+
+from stoker.errors import StokerError
+
+
+def cut_words(text: str) -> list[str]:
+    """The words join to the text. `<` and `>` stand alone, so none spells a special token."""
+    return _segmenter().lcut(text)
+
+
+def optional_library(name: str) -> Any:
+    try:
+        # jieba's source is older than the warnings that Python and setuptools now give.
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module(name)
+    except ImportError:
+        raise StokerError(
+            f"This vocabulary needs {name}. Install the extra: pip install 'stoker[pangu]'"
+        ) from None
+
+
+@functools.cache
+def _segmenter() -> Any:
+    """Set up by hand: jieba's own start logs, and trusts a cache in the shared temporary folder."""
+    segmenter = optional_library("jieba").Tokenizer()
+    segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
+    segmenter.initialized = True
+    return segmenter
