@@ -49,7 +49,9 @@ def garbage_batches(setattr, first, count):
         if first <= number < first + count:
             chance = torch.Generator().manual_seed(number)
             for micro_batch in made.micro_batches:
-                micro_batch.targets.random_(stream.collate.vocab_size, generator=chance)
+                micro_batch.targets.random_(
+                    stream.make.__self__.tokenizer.vocab_size, generator=chance
+                )
         return made
 
     setattr(BatchStream, "batch", batch)

@@ -16,6 +16,7 @@ from stoker.integrations.megatron.flags import add_flags as add_megatron_flags
 from stoker.parsing import Parser, given_settings, number
 
 READING = ("data.path", "data.text", "data.encoding", "data.skip_broken")
+FRAMING = ("data.format", "data.separator")
 BEYOND_MEGATRON = (
     "data.cache",
     "tokenizer.end_token",
@@ -51,6 +52,11 @@ def _train(parser: Parser) -> None:
     parser.add_settings()
 
 
+def _finetune(parser: Parser) -> None:
+    """Tune a pretrained model on pairs or chats, or resume the run in --out."""
+    _train(parser)
+
+
 def _add_model(parser: Parser) -> None:
     parser.add_argument("model", help="A run, one checkpoint, a Hugging Face folder or a hub name.")
     parser.add_argument(
@@ -59,11 +65,21 @@ def _add_model(parser: Parser) -> None:
 
 
 def _eval(parser: Parser) -> None:
-    """Measure a model's loss and bits per byte on text."""
+    """Measure a model's loss on text, and on pairs or chats its ROUGE and BLEU too."""
     _add_model(parser)
     parser.add_argument("--json", type=_path, metavar="FILE", help="Also write the scores here.")
+    parser.add_argument("--predictions", type=_path, metavar="FILE", help="Where the answers go.")
+    parser.add_argument(
+        "--max_new_tokens",
+        type=number(int, at_least=0),
+        help="Longest answer; 0 for the loss alone. Default: by the targets, and 256 at most.",
+    )
     parser.add_settings(
         *READING,
+        *FRAMING,
+        "data.source",
+        "data.target",
+        "data.too_long",
         "data.isolate_documents",
         "data.reset_positions",
         "train.seq_len",
@@ -75,9 +91,11 @@ def _eval(parser: Parser) -> None:
 
 
 def _generate(parser: Parser) -> None:
-    """Continue a prompt, and print the continuation."""
+    """Continue or answer a prompt, framed as in training; or chat."""
     _add_model(parser)
     parser.add_argument("--prompt", default="", help="Without one, a new document begins.")
+    parser.add_argument("--chat", action="store_true", help="Answer line after line of input.")
+    parser.add_argument("--system", default="", help="The system turn of a chat.")
     for flag, kind, default, meaning in (
         ("max_new_tokens", number(int, at_least=0), 128, "Most tokens to add."),
         ("temperature", number(float, at_least=0), 0.8, "0 always takes the likeliest token."),
@@ -88,18 +106,21 @@ def _generate(parser: Parser) -> None:
         parser.add_argument(
             f"--{flag}", type=kind, default=default, help=f"{meaning} Default: {default}."
         )
-    parser.add_settings("train.device", "train.precision")
+    parser.add_settings(*FRAMING, "train.device", "train.precision")
 
 
 def _export(parser: Parser) -> None:
     """Write a run's model and tokenizer as a stock Hugging Face folder."""
     _add_model(parser)
     parser.add_argument("--out", type=_path, metavar="DIR", help="The folder to write.")
+    parser.add_argument(
+        "--adapters", action="store_true", help="Of a LoRA run: its adapters for PEFT, unmerged."
+    )
 
 
 def _import(parser: Parser) -> None:
-    """Read the weights of a Megatron GPT-2 or PanGu-α checkpoint into a model folder."""
-    parser.add_argument("folder", type=_path, help="What Megatron was given as --save or --load.")
+    """Read the weights of a Megatron GPT-2, PanGu-α or ModelScope GPT-3 into a model folder."""
+    parser.add_argument("folder", type=_path, help="Megatron's --save, or a ModelScope model.")
     parser.add_argument("--out", type=_path, metavar="DIR", help="The folder to write.")
     parser.add_settings("tokenizer.path", "tokenizer.merges", "tokenizer.end_token", "model.heads")
     for flag, name in (("--vocab-file", "tokenizer.path"), ("--merge-file", "tokenizer.merges")):
@@ -192,6 +213,7 @@ VERBS: dict[str, Callable[[Parser], None]] = {
     "demo": _demo,
     "prepare": _prepare,
     "train": _train,
+    "finetune": _finetune,
     "plan": _plan,
     "eval": _eval,
     "generate": _generate,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 PLAIN_PROGRESS_SECONDS = 10
 
@@ -25,6 +26,12 @@ def printable(text: str) -> str:
 
 def say(text: str = "", style: str | None = None) -> None:
     _print(stdout, text, style)
+
+
+def say_styled(text: Text) -> None:
+    """The caller has made its parts `printable`."""
+    with contextlib.suppress(OSError):
+        stdout.print(text)
 
 
 def note(text: str) -> None:

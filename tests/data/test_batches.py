@@ -15,7 +15,9 @@ END, START = 0, 1
 
 def batches(seed, micro_batch_size):
     sequences = ShuffledSequences(TokenStream(np.arange(100), [(0, 100)]), 8, seed)
-    return BatchStream(sequences, 4, Collator(100, micro_batch_size))
+    return BatchStream(
+        lambda numbers: Collator(100, micro_batch_size).own_share(sequences, numbers), 4
+    )
 
 
 def tokens(batch):

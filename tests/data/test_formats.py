@@ -64,7 +64,7 @@ def test_file_gives_the_clean_tokens(name, write, prepare, tokens_of):
 
 @pytest.mark.parametrize("name", ["clean.json", "strings.json", "lines.json"])
 def test_json_values_may_straddle_blocks(name, write, prepare, tokens_of, monkeypatch):
-    monkeypatch.setattr(records, "BLOCK_CHARS", 7)
+    monkeypatch.setattr(records.json_files, "BLOCK_CHARS", 7)
     assert prepare(write(name, FILES[name])).tokens.tolist() == tokens_of(TEXTS)
 
 

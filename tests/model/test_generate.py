@@ -33,7 +33,7 @@ def test_a_seed_repeats_a_sample_and_the_end_token_stops_it(decoder):
     model = decoder()
     first, again, other = (list(generate(model, [1], 20, Sampling(seed=s))) for s in (1, 1, 2))
     assert first == again != other
-    stopped = generate(model, [1], 20, Sampling(seed=1), end_id=first[9])
+    stopped = generate(model, [1], 20, Sampling(seed=1), stop_ids=[first[9]])
     assert list(stopped) == first[: first.index(first[9])]
 
 

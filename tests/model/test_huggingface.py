@@ -28,7 +28,7 @@ def test_transformers_gives_our_logits_and_we_read_it_back(
 ):
     model, tokens = decoder(**changes, tied=tied), torch.randint(97, (2, 40))
     assert stock_family(model.settings) == family
-    write_stock_model(model, family, tmp_path, None, 0)
+    write_stock_model(model, family, tmp_path, None, [0])
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(theirs(tokens).logits, model(tokens), atol=1e-4, rtol=0)
     theirs.save_pretrained(tmp_path / "sharded", max_shard_size="30KB")

@@ -1,15 +1,21 @@
 import json
+import tempfile
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from stoker import console
 from stoker.config import Settings, fill
+from stoker.data.cache import Cache
 from stoker.data.corpus import default_vocab_size, find_sources, named_tokenizer
 from stoker.data.documents import Documents
+from stoker.data.examples import audit
+from stoker.data.examples.sets import address_as, open_examples
 from stoker.data.prepare import estimated_text_bytes
 from stoker.data.store import Store
+from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
 from stoker.model.presets import parameter_count
 from stoker.train import memory, recipe
@@ -17,7 +23,7 @@ from stoker.train.device import choose_compute
 from stoker.train.layout import tensor_parallel_problem
 from stoker.train.memory import Machine
 from stoker.train.planning import describe_fit, find_fit, fits
-from stoker.train.resolve import new_settings
+from stoker.train.resolve import new_settings, starting_tokenizer
 from stoker.train.world import launched_ranks
 
 BYTES_PER_TOKEN = 3.6
@@ -25,15 +31,16 @@ AMPLE_TOKENS = 10**15
 
 
 def run(arguments: Namespace) -> None:
-    settings, _ = new_settings(arguments.given)
-    sources = find_sources(settings.data.path, settings.data) if settings.data.path else []
-    if settings.train.epochs and not sources:
+    settings, origin = new_settings(arguments.given)
+    if settings.train.epochs and not settings.data.path:
         raise StokerError("train.epochs needs --data.path, to know how long an epoch is.")
-    raw = [source for source in sources if isinstance(source, Documents)]
-    corpus_tokens = sum(len(source.tokens) for source in sources if isinstance(source, Store))
-    corpus_tokens += round(sum(map(estimated_text_bytes, raw)) / BYTES_PER_TOKEN)
-    recipe.complete_shape(settings, _vocab_size(settings, sources, raw))
-    recipe.complete_recipe(settings, corpus_tokens or AMPLE_TOKENS)
+    tokenizer = starting_tokenizer(settings, origin) if settings.data.path else None
+    if tokenizer and settings.data.format != "text":
+        corpus_tokens, sequence_tokens = _complete_for_examples(settings, tokenizer)
+        is_estimate = False
+    else:
+        corpus_tokens, is_estimate = _complete_for_text(settings)
+        sequence_tokens = settings.train.seq_len
     machine = _machine(settings, arguments)
     if problem := tensor_parallel_problem(
         settings.model, settings.parallel.tensor, machine.devices
@@ -42,11 +49,12 @@ def run(arguments: Namespace) -> None:
     fill(settings.train, micro_batch_size=memory.default_micro_batch_size(settings, machine))
 
     train, parameters = settings.train, parameter_count(settings.model)
-    tokens = train.steps * train.batch_size * train.seq_len
+    tokens = round(train.steps * train.batch_size * sequence_tokens)
     needs = memory.estimate_memory(settings, machine, train.micro_batch_size)
     fit = find_fit(settings, machine)
     plan = {
         "parameters": parameters,
+        "trained_parameters": memory.trained_count(settings),
         "steps": train.steps,
         "tokens": tokens,
         "tokens_per_parameter": tokens / parameters,
@@ -55,14 +63,36 @@ def run(arguments: Namespace) -> None:
         "device_memory": machine.memory,
         "memory": needs._asdict() | {"total": sum(needs)},
         "fits": fits(sum(needs), machine),
-        "disk": memory.disk_bytes(settings),
+        "disk": memory.disk_bytes(settings, machine),
         "layout": fit and fit._asdict(),
     }
-    _show(plan, settings, is_estimate=bool(raw))
+    _show(plan, settings, is_estimate)
     console.say(f"{'A layout':12}{describe_fit(fit)}")
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(plan, indent=2) + "\n")
+
+
+def _complete_for_text(settings: Settings) -> tuple[int, bool]:
+    """Returns the corpus's tokens, and whether that is an estimate."""
+    sources = find_sources(settings.data.path, settings.data) if settings.data.path else []
+    raw = [source for source in sources if isinstance(source, Documents)]
+    corpus_tokens = sum(len(source.tokens) for source in sources if isinstance(source, Store))
+    corpus_tokens += round(sum(map(estimated_text_bytes, raw)) / BYTES_PER_TOKEN)
+    recipe.complete_shape(settings, _vocab_size(settings, sources, raw))
+    recipe.complete_recipe(settings, corpus_tokens or AMPLE_TOKENS)
+    return corpus_tokens, bool(raw)
+
+
+def _complete_for_examples(settings: Settings, tokenizer: Tokenizer) -> tuple[int, float]:
+    """Checks every row, as the run would. Returns the tokens of all examples, and of one."""
+    address_as(tokenizer, settings.data)
+    with tempfile.TemporaryDirectory() as scratch:
+        examples = open_examples(settings, tokenizer, Cache(Path(scratch)))
+        audit.show_tables(audit.audit(examples))
+        audit.show_example(examples.training, tokenizer)
+        recipe.complete_tuning_recipe(settings, examples)
+        return examples.training.tokens, examples.training.tokens / len(examples.training)
 
 
 def _vocab_size(settings: Settings, sources: list[Any], raw: list[Documents]) -> int | None:
@@ -92,9 +122,11 @@ def _show(plan: dict[str, Any], settings: Settings, is_estimate: bool) -> None:
     train, passes = settings.train, "unknown without --data.path"
     if plan["passes"] is not None:
         passes = f"{plan['passes']:.3g} over the corpus" + ", judging by its size" * is_estimate
+    at_most = "at most " * (settings.data.format in ("pairs", "chat"))
     lines = {
-        "Parameters": f"{plan['parameters']:,}",
-        "Run": f"{train.steps:,} steps of {train.batch_size} x {train.seq_len} tokens: "
+        "Parameters": f"{plan['parameters']:,}"
+        + f", frozen; {plan['trained_parameters']:,} in adapters" * bool(settings.lora.rank),
+        "Run": f"{train.steps:,} steps of {train.batch_size} x {at_most}{train.seq_len} tokens: "
         f"{console.count(plan['tokens'])} tokens, {plan['tokens_per_parameter']:.3g} a parameter",
         "Passes": passes,
         "Disk": f"{console.size(plan['disk'])} of checkpoints at most",

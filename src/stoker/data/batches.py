@@ -1,7 +1,7 @@
 """From rows of tokens to what the model takes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.data.packing import NO_TOKEN, Sequences, TrainingSequences
+from stoker.data.packing import NO_TOKEN, Sequences
 from stoker.errors import StokerError
 from stoker.prefetch import prefetch
 
@@ -24,13 +24,15 @@ class MicroBatch(NamedTuple):
     documents: Tensor | None  # each position's document, where documents are isolated
 
     def to(self, device: torch.device) -> "MicroBatch":
-        moved: list[Any] = [t if t is None else t.to(device, non_blocking=True) for t in self]
-        return MicroBatch(*moved)
+        """`documents` stays on the host, which reads their lengths without waiting."""
+        moved: list[Any] = [t if t is None else t.to(device, non_blocking=True) for t in self[:-1]]
+        return MicroBatch(*moved, self.documents)  # type: ignore[call-arg]
 
 
 class Batch(NamedTuple):
     micro_batches: list[MicroBatch]
-    target_count: int
+    target_count: int  # on this rank
+    tokens: int = 0  # on all ranks
 
 
 @dataclass
@@ -50,7 +52,8 @@ class Collator:
         """This rank's slice. Empty rows fill it up, since all ranks must take as many turns."""
         rows = sequences.read(np.array(numbers[self.data_rank :: self.data_size], np.int64))
         missing = -(-len(numbers) // self.data_size) - len(rows)
-        return self(np.pad(rows, ((0, missing), (0, 0)), constant_values=NO_TOKEN))
+        batch = self(np.pad(rows, ((0, missing), (0, 0)), constant_values=NO_TOKEN))
+        return batch._replace(tokens=len(numbers) * (rows.shape[1] - 1))
 
     def __call__(self, rows: np.ndarray) -> Batch:
         if len(rows) and rows.max() >= self.vocab_size:
@@ -81,9 +84,9 @@ class Collator:
                 column = np.arange(tokens.shape[1])
                 positions = column - np.maximum.accumulate(starts * column, axis=1)
         arrays = tokens, targets[has_target], places, positions, documents
-        return MicroBatch(*map(self._tensor, arrays))
+        return MicroBatch(*map(self.tensor, arrays))
 
-    def _tensor(self, array: np.ndarray | None) -> Any:
+    def tensor(self, array: np.ndarray | None) -> Any:
         if array is None:
             return None
         return torch.from_numpy(array).pin_memory() if self.pin_memory else torch.from_numpy(array)
@@ -92,15 +95,15 @@ class Collator:
 class BatchStream:
     """The training batches in order, made ahead. Its whole state is the next batch's number."""
 
-    def __init__(self, sequences: TrainingSequences, batch_size: int, collate: Collator) -> None:
-        self.sequences, self.batch_size, self.collate = sequences, batch_size, collate
+    def __init__(self, make: Callable[[range], Batch], batch_size: int) -> None:
+        self.make, self.batch_size = make, batch_size
         self.seek(0)
 
     def sequence_numbers(self, number: int) -> range:
         return range(number * self.batch_size, (number + 1) * self.batch_size)
 
     def batch(self, number: int) -> Batch:
-        return self.collate.own_share(self.sequences, self.sequence_numbers(number))
+        return self.make(self.sequence_numbers(number))
 
     def seek(self, cursor: int) -> None:
         self.cursor = cursor

@@ -12,6 +12,8 @@ from stoker import console, files
 from stoker.config import TokenizerSettings
 from stoker.data.bpe import train_bpe
 from stoker.data.documents import Documents
+from stoker.data.examples.checking import RowChecker
+from stoker.data.examples.store import EXAMPLES_VERSION, ExampleStore, write_examples
 from stoker.data.prepare import require_space_for, write_store
 from stoker.data.store import STORE_VERSION, Store, is_ours, store_file
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
@@ -45,6 +47,20 @@ class Cache:
                     console.note(f"The cached store {prefix} is damaged; making it again.")
             require_space_for(documents, prefix, "move the cache with --data.cache")
             return write_store(documents, tokenizer, prefix)
+
+    def examples(self, checker: RowChecker) -> ExampleStore:
+        data, tokenizer = checker.data, checker.encoder.tokenizer
+        framing = [asdict(tokenizer.prompting), tokenizer.chat_template, tokenizer.start_token]
+        recipe = [EXAMPLES_VERSION, tokenizer.fingerprint, *framing, checker.seq_len]
+        recipe += [data.source, data.target, data.too_long]
+        prefix = self.folder / f"examples-{_key([Documents(checker.files, data)], recipe)}"
+        with self._entry(prefix):
+            if store_file(prefix, "idx").exists():
+                try:
+                    return ExampleStore(prefix)
+                except (StokerError, FileNotFoundError):
+                    console.note(f"The cached store {prefix} is damaged; making it again.")
+            return write_examples(checker, prefix)
 
     @contextlib.contextmanager
     def _entry(self, path: Path) -> Iterator[None]:

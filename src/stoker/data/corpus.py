@@ -20,7 +20,7 @@ from stoker.data.packing import (
     TrainingSequences,
 )
 from stoker.data.shuffle import derive_seed
-from stoker.data.sources import find_files, store_prefix
+from stoker.data.sources import find_files, require_paths, store_prefix
 from stoker.data.store import Store, store_file
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.errors import StokerError
@@ -150,11 +150,9 @@ def find_sources(
     paths: Sequence[str] | None, data: DataSettings, apart: bool = False
 ) -> list[Source]:
     """Prepared stores, and raw files: a corpus for each path if `apart`, and otherwise one."""
-    if not paths:
-        raise StokerError("No data is given. Name files, folders or globs with --data.path.")
     sources: list[Source] = []
     pooled = []
-    for path in paths:
+    for path in require_paths(paths):
         if prefix := store_prefix(path):
             sources.append(Store(prefix))
         elif apart:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stoker import console
 from stoker.config import DataSettings
-from stoker.data.records import Record, read_records
+from stoker.data.records import Columns, read_records
 from stoker.errors import StokerError
 
 EXAMPLES_KEPT = 3
@@ -59,18 +59,17 @@ class Documents:
 
     def _read_file(self, file: Path, on_position: Callable[..., None]) -> Iterator[Text]:
         inside_document = False
-        for record in read_records(file, [self.settings.text], self.settings.encoding, on_position):
-            if problem := record.problem or _text_problem(record):
-                if not self.settings.skip_broken:
-                    raise StokerError(
-                        f"{file}, {record.place}: {problem}. "
-                        "To skip and count such lines, add --data.skip_broken true."
-                    )
+        column = self.settings.text
+        columns = Columns([(column,)], "choose with --data.text")
+        for record in read_records(file, columns, self.settings.encoding, on_position):
+            text = record.values.get(column)
+            if problem := record.problem or text_problem(text):
+                refuse_unless_skipping(self.settings, file, record.place, problem)
                 self.left_out.broken += record.lines
                 self._remember(f"{file}, {record.place}: {problem}")
-            elif inside_document or record.continues or (record.values[0] or "").strip():
+            elif inside_document or record.continues or (text or "").strip():
                 inside_document = record.continues
-                yield Text(record.values[0], not record.continues)
+                yield Text(text or "", not record.continues)
             else:
                 self.left_out.empty += 1
                 self._remember(f"{file}, {record.place}: no text")
@@ -80,8 +79,15 @@ class Documents:
             self.left_out.examples.append(example)
 
 
-def _text_problem(record: Record) -> str | None:
-    text = record.values[0]
+def refuse_unless_skipping(settings: DataSettings, file: Path, place: str, problem: str) -> None:
+    if not settings.skip_broken:
+        raise StokerError(
+            f"{file}, {place}: {problem}. "
+            "To skip and count such lines, add --data.skip_broken true."
+        )
+
+
+def text_problem(text: object) -> str | None:
     if text is None:
         return None
     if not isinstance(text, str):

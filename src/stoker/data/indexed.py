@@ -1,12 +1,15 @@
 """Megatron's `.bin`/`.idx` pair: bare token ids, and an index of sequences."""
 
 import bisect
+import contextlib
+import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from stoker import files
 from stoker.errors import StokerError
 
 MAGIC = b"MMIDIDX\x00\x00"
@@ -41,6 +44,33 @@ def write_index(path: Path, dtype: np.dtype, table: Path, row: np.dtype) -> None
             offset += int(sizes.sum())
         for start in range(0, count + 1, BLOCK):
             file.write(np.arange(start, min(start + BLOCK, count + 1), dtype="<i8").tobytes())
+
+
+@contextlib.contextmanager
+def building_store(prefix: Path, *extras: str) -> Iterator[dict[str, Path]]:
+    """Yields where to write each file, by extension. They take their names once all are whole."""
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    final = {name: Path(f"{prefix}.{name}") for name in (*extras, "bin", "idx")}
+    partial = {name: files.partial_path(path) for name, path in final.items()}
+    _remove(partial.values())
+    try:
+        yield partial
+        # A store exists once its index does, so that file goes first and comes back last.
+        final["idx"].unlink(missing_ok=True)
+        for name in (name for name in final if partial[name].exists()):
+            if partial[name].is_dir():
+                _remove([final[name]])
+            files.publish(partial[name], final[name])
+    finally:
+        _remove(partial.values())
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 class IndexedTokens:

@@ -31,10 +31,7 @@ def write_store(
     documents: Documents, tokenizer: Tokenizer, prefix: Path, with_tokenizer: bool = False
 ) -> Store:
     dtype = indexed.token_dtype(tokenizer.vocab_size)
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    final = {name: store_file(prefix, name) for name in ("json", "bin", "idx", "rows")}
-    partial = {name: files.partial_path(path) for name, path in final.items()}
-    try:
+    with indexed.building_store(prefix, "json", "tokenizer", "rows") as partial:
         with partial["bin"].open("wb") as tokens_file, partial["rows"].open("wb") as rows_file:
             writer = _Writer(tokenizer, dtype, tokens_file, rows_file)
             passages = cut_into_passages(documents.read("Tokenising"), tokenizer)
@@ -46,17 +43,10 @@ def write_store(
         info = writer.info(partial["rows"])
         info.left_out = documents.left_out
         partial["json"].write_text(info.to_json())
-        # A store exists once its index does, so that file goes first and comes back last.
-        final["idx"].unlink(missing_ok=True)
-        files.publish(partial["json"], final["json"])
+        partial["rows"].unlink()
         if with_tokenizer:
-            with files.building_folder(store_file(prefix, "tokenizer")) as folder:
-                tokenizer.save(folder)
-        files.publish(partial["bin"], final["bin"])
-        files.publish(partial["idx"], final["idx"])
-    finally:
-        for path in partial.values():
-            path.unlink(missing_ok=True)
+            partial["tokenizer"].mkdir()
+            tokenizer.save(partial["tokenizer"])
     return Store(prefix)
 
 

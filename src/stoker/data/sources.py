@@ -22,6 +22,12 @@ def store_prefix(path: str) -> Path | None:
     return prefix if Path(f"{prefix}.idx").is_file() and not names_raw_file else None
 
 
+def require_paths(paths: Sequence[str] | None) -> Sequence[str]:
+    if not paths:
+        raise StokerError("No data is given. Name files, folders or globs with --data.path.")
+    return paths
+
+
 def find_files(patterns: Sequence[str]) -> list[Path]:
     """Each readable file once, in the order of the patterns and by name within each."""
     found: dict[Path, Path] = {}

@@ -11,7 +11,36 @@ from stoker.config import ModelSettings
 from stoker.model.norms import RMSNorm
 from stoker.model.rope import Rotation
 
-Mask = Tensor | BlockMask | None  # None is causal.
+
+class DocumentLengths:
+    """Attention a document at a time, which spends nothing on pairs that cannot meet."""
+
+    def __init__(self, documents: Tensor) -> None:
+        self.lengths = [
+            length
+            for row in documents
+            for length in row.unique_consecutive(return_counts=True)[1].tolist()
+        ]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+        parts = (
+            each.transpose(1, 2).flatten(0, 1).split(self.lengths) for each in (query, key, value)
+        )
+        mixed = [
+            attend(
+                q.transpose(0, 1)[None],
+                k.transpose(0, 1)[None],
+                v.transpose(0, 1)[None],
+                None,
+                dropout,
+            )
+            for q, k, v in zip(*parts, strict=True)
+        ]
+        joined = torch.cat([each.squeeze(0).transpose(0, 1) for each in mixed])
+        return joined.unflatten(0, (len(query), -1)).transpose(1, 2)
+
+
+Mask = Tensor | BlockMask | DocumentLengths | None  # None is causal.
 
 
 def document_mask(documents: Tensor) -> Tensor:
@@ -45,6 +74,9 @@ class LayerCache:
         keys[:, :, start:end], values[:, :, start:end] = key, value
         self.length = end
         return keys[:, :, :end], values[:, :, :end]
+
+    def keep_rows(self, rows: Tensor) -> None:
+        self._stored = [kept[rows] for kept in self._stored]
 
 
 class Attention(nn.Module):
@@ -82,6 +114,8 @@ class Attention(nn.Module):
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float) -> Any:
+    if isinstance(mask, DocumentLengths):
+        return mask.attend(query, key, value, dropout)
     grouped = query.size(1) != key.size(1)
     if isinstance(mask, BlockMask):
         return flex_attention(query, key, value, block_mask=mask, enable_gqa=grouped)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.config import ModelSettings
-from stoker.model.attention import Attention, LayerCache, Mask, document_mask
+from stoker.model.attention import Attention, DocumentLengths, LayerCache, Mask
 from stoker.model.loss import Head
 from stoker.model.norms import make_norm
 from stoker.model.rope import Rotation, rotation
@@ -66,7 +66,7 @@ class Decoder(nn.Module):
         self.query_embedding = _table(settings.context, settings.width) if pangu else None
         self.query_block = Block(settings) if pangu else None
         self.head = Head(settings.width, settings.vocab_size)
-        self.make_mask: Callable[[Tensor], Mask] = document_mask
+        self.make_mask: Callable[[Tensor], Mask] = DocumentLengths
         self.tie()
 
     def all_blocks(self) -> list[Block]:
@@ -99,9 +99,15 @@ class Decoder(nn.Module):
             hidden = hidden.index_select(0, target_places)
         return self.head(hidden, targets.flatten())
 
-    def next_logits(self, tokens: Tensor, caches: Sequence[LayerCache]) -> Tensor:
+    def next_logits(
+        self,
+        tokens: Tensor,
+        caches: Sequence[LayerCache],
+        positions: Tensor | None = None,
+        mask: Mask = None,
+    ) -> Tensor:
         """For the token after each row, which continues what `caches` hold, one for each block."""
-        return self.head(self.hidden_states(tokens, caches=caches)[:, -1])
+        return self.head(self.hidden_states(tokens, positions, mask, caches)[:, -1])
 
     def hidden_states(
         self,
@@ -113,7 +119,7 @@ class Decoder(nn.Module):
         if positions is None:
             start = caches[0].length if caches else 0
             positions = torch.arange(start, start + tokens.size(1), device=tokens.device)[None]
-        x = self.embedding(tokens)
+        x = self.embedding(tokens).float()  # A frozen table may be in 16 bits.
         turn = None
         if self.position_embedding is None:
             turn = rotation(positions, self.settings)
@@ -127,6 +133,15 @@ class Decoder(nn.Module):
             queries = self.dropout(self.query_embedding(positions).expand_as(x))
             x = self.query_block(x, turn, mask, caches[-1] if caches else None, queries)
         return x
+
+
+def own_parameters(model: Decoder) -> dict[str, Tensor]:
+    """Without any adapters, which no pretrained model has."""
+    return {name: p for name, p in model.named_parameters() if not is_adapter(name)}
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

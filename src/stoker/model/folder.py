@@ -1,17 +1,23 @@
 """Writing a model and its tokenizer as a folder, over nothing but an earlier one of ours."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from stoker import console, files
+from stoker.config import Settings
+from stoker.data.examples.templates import stop_ids
 from stoker.data.tokenizer import Tokenizer
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
 from stoker.errors import StokerError
 from stoker.model.decoder import Decoder
 from stoker.model.huggingface import write_stock_model
+from stoker.model.lora import adapter_parameter_count
 from stoker.model.native import write_native_model
+from stoker.model.peft import write_adapters
 from stoker.model.presets import parameter_count
 from stoker.model.stock import CLASSES, stock_family, why_not_stock
 
@@ -40,22 +46,40 @@ def write_model_folder(
     """Returns the name of the form that the model took."""
     if not model.settings.query_layer and stock_family(model.settings) is None:
         raise StokerError(why_not_stock(model.settings))
-    require_replaceable(out)
-    size = 4 * parameter_count(model.settings)
-    files.require_space(out, size, "the model", "choose another --out")
     family = _family(model, tokenizer)
-    with files.building_folder(out.resolve()) as folder:
+    with _replacing(out, 4 * parameter_count(model.settings), tokenizer, step) as folder:
         if family is None:
             write_native_model(model, folder)
+        elif tokenizer is None:
+            write_stock_model(model, family, folder, None, [])
         else:
-            ids = (tokenizer.start_id, tokenizer.end_id) if tokenizer else (None, None)
-            write_stock_model(model, family, folder, *ids)
+            write_stock_model(model, family, folder, tokenizer.start_id, stop_ids(tokenizer))
+    return CLASSES[family] if family else "a Stoker model folder"
+
+
+def write_adapter_folder(
+    out: Path, model: Decoder, settings: Settings, tokenizer: Tokenizer, step: int
+) -> None:
+    if (family := stock_family(model.settings)) is None:
+        raise StokerError(why_not_stock(model.settings))
+    size = 4 * adapter_parameter_count(model.settings, settings.lora)
+    with _replacing(out, size, tokenizer, step) as folder:
+        write_adapters(model, settings.lora, family, settings.model.init_from or "", folder)
+
+
+@contextlib.contextmanager
+def _replacing(
+    out: Path, size: int, tokenizer: Tokenizer | None, step: int | None
+) -> Iterator[Path]:
+    require_replaceable(out)
+    files.require_space(out, size, "the model", "choose another --out")
+    with files.building_folder(out.resolve()) as folder:
+        yield folder
         if tokenizer:
             tokenizer.save(folder)
         written = sorted(file.name for file in folder.iterdir())
         manifest = {"version": MANIFEST_VERSION, "step": step, "files": written}
         files.write_json(folder / MANIFEST, manifest)
-    return CLASSES[family] if family else "a Stoker model folder"
 
 
 def _family(model: Decoder, tokenizer: Tokenizer | None) -> str | None:

@@ -1,6 +1,6 @@
 """Sampling from a decoder. The key/value cache lives and dies with one call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,10 +34,10 @@ def generate(
     prompt: Sequence[int],
     max_new_tokens: int,
     sampling: Sampling,
-    end_id: int | None = None,
+    stop_ids: Collection[int] = (),
     vocab_size: int | None = None,
 ) -> Iterator[int]:
-    """Yields new tokens, up to but without `end_id`, from the first `vocab_size` ids.
+    """Yields new tokens, up to but without one of `stop_ids`, from the first `vocab_size` ids.
 
     When a learned position table is full, the model goes on from the latter half of the text.
     """
@@ -55,8 +55,45 @@ def generate(
             token = int(logits.argmax())
         else:
             token = int(sampling.probabilities(logits).multinomial(1, generator=generator))
-        if token == end_id:
+        if token in stop_ids:
             return
         yield token
         tokens.append(token)
         unseen = [token]
+
+
+@torch.no_grad()
+def generate_greedily(
+    model: Decoder,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    stop_ids: Collection[int],
+    vocab_size: int | None = None,
+) -> list[list[int]]:
+    """For all prompts at once. An answer includes the token that stopped it, and then drops out."""
+    device, longest = model.head.weight.device, max(map(len, prompts))
+    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in prompts], device=device)
+    padding = torch.tensor([[longest - len(prompt)] for prompt in prompts], device=device)
+    columns = torch.arange(longest + max_new_tokens, device=device)
+    caches = [LayerCache() for _ in model.all_blocks()]
+    answers: list[list[int]] = [[] for _ in prompts]
+    going = answers
+    for end in range(longest, longest + max_new_tokens):
+        queries, keys = columns[end - tokens.size(1) : end], columns[:end]
+        # Padding sees itself, since a row of scores that is wholly masked gives NaN.
+        seen = (keys <= queries[:, None]) & (keys >= padding[..., None]) | (
+            keys == queries[:, None]
+        )
+        logits = model.next_logits(tokens, caches, (queries - padding).clamp(min=0), seen[:, None])
+        tokens = logits[:, :vocab_size].argmax(-1, keepdim=True)
+        for answer, (token,) in zip(going, tokens.tolist(), strict=True):
+            answer.append(token)
+        unfinished = [row for row, answer in enumerate(going) if answer[-1] not in stop_ids]
+        if not unfinished:
+            break
+        if len(unfinished) < len(going):
+            rows = torch.tensor(unfinished, device=device)
+            going, tokens, padding = [going[row] for row in unfinished], tokens[rows], padding[rows]
+            for cache in caches:
+                cache.keep_rows(rows)
+    return answers

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from torch import Tensor
 from stoker import files
 from stoker.config import ModelSettings
 from stoker.errors import StokerError
-from stoker.model.decoder import Decoder
+from stoker.model.decoder import Decoder, own_parameters
 from stoker.model.stock import settings_from_stock, stock_config
 from stoker.sharding import assign
 
@@ -54,35 +53,50 @@ class _StockTensor(NamedTuple):
     transposed: bool
 
 
+def stock_module_name(name: str, family: str) -> str:
+    root, layers, names = (
+        ("transformer", "h", _GPT2_NAMES)
+        if family == "gpt2"
+        else ("model", "layers", _ROTARY_NAMES)
+    )
+    block, module = re.findall(r"^(?:blocks\.(\d+)\.)?(.+)$", name)[0]
+    parent = f"{root}.{layers}.{block}" if block else root
+    return "lm_head" if module == "head" else f"{parent}.{names[module]}"
+
+
 def _stock_tensors(model: Decoder, family: str) -> Iterator[_StockTensor]:
     gpt2 = family == "gpt2"
-    root, layers, names = (
-        ("transformer", "h", _GPT2_NAMES) if gpt2 else ("model", "layers", _ROTARY_NAMES)
-    )
     grouped: dict[str, list[Tensor]] = {}
-    for name, parameter in model.named_parameters():
-        block, module, kind = re.findall(r"^(?:blocks\.(\d+)\.)?(.+)\.(\w+)$", name)[0]
-        parent = f"{root}.{layers}.{block}" if block else root
-        theirs = "lm_head" if module == "head" else f"{parent}.{names[module]}"
-        grouped.setdefault(f"{theirs}.{kind}", []).append(parameter.detach())
+    for name, parameter in own_parameters(model).items():
+        module, _, kind = name.rpartition(".")
+        theirs = f"{stock_module_name(module, family)}.{kind}"
+        grouped.setdefault(theirs, []).append(parameter.detach())
     for name, parts in grouped.items():
         # GPT-2's blocks store their matrices as [input, output].
         yield _StockTensor(name, parts, transposed=gpt2 and ".h." in name and parts[0].ndim == 2)
 
 
 def write_stock_model(
-    model: Decoder, family: str, folder: Path, start_id: int | None, end_id: int | None
+    model: Decoder, family: str, folder: Path, start_id: int | None, stop_ids: list[int]
 ) -> None:
     tensors = {}
     for name, parts, transposed in _stock_tensors(model, family):
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
         tensors[name] = (joined.T if transposed else joined).contiguous()
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_tensors(tensors, folder / "model.safetensors")
+    end_id = stop_ids[-1] if stop_ids else None
     token_ids = {"bos_token_id": start_id, "eos_token_id": end_id}
     files.write_json(folder / "config.json", stock_config(model.settings, family) | token_ids)
-    files.write_json(folder / "generation_config.json", token_ids | {"pad_token_id": end_id})
+    stopping = {"eos_token_id": stop_ids if len(stop_ids) > 1 else end_id, "pad_token_id": end_id}
+    files.write_json(folder / "generation_config.json", token_ids | stopping)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
     # safetensors ignores the umask, and a server under another user could not read the weights.
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    usual_mode = path.stat().st_mode
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(usual_mode)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import torch
 
 from stoker.config import ModelSettings
 from stoker.model.decoder import Decoder
+from stoker.model.lora import adapted
 from stoker.sharding import assign, local
 
 BRANCH_ENDS = ("attention.output.weight", "mlp.down.weight")
@@ -22,9 +23,19 @@ def initialise(model: Decoder, seed: int, unit_embedding: bool) -> None:
         if parameter.ndim == 1:
             local(parameter).fill_(0.0 if name.endswith("bias") else 1.0)
             continue
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        std = _std(name, parameter.size(1), model.settings, unit_embedding)
-        assign(parameter, torch.empty(parameter.shape).normal_(0, std, generator=generator))
+        _draw(parameter, _std(name, parameter.size(1), model.settings, unit_embedding), seed, name)
+
+
+def initialise_adapters(model: Decoder, seed: int) -> None:
+    """At PEFT's scale, and so that they change nothing at first."""
+    for name, linear in adapted(model):
+        _draw(linear.lora_a.weight, 1 / math.sqrt(3 * linear.in_features), seed, name)
+        _draw(linear.lora_b.weight, 0.0, seed, name)
+
+
+def _draw(parameter: torch.Tensor, std: float, seed: int, name: str) -> None:
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    assign(parameter, torch.empty(parameter.shape).normal_(0, std, generator=generator))
 
 
 def _std(name: str, fan_in: int, settings: ModelSettings, unit_embedding: bool) -> float:

@@ -1,16 +1,16 @@
 """Stoker's own model folder, for PanGu-α, which no stock Hugging Face class can hold."""
 
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 
 from stoker import files
 from stoker.config import ModelSettings, Settings
 from stoker.errors import StokerError, require_version
-from stoker.model.decoder import Decoder
+from stoker.model.decoder import Decoder, own_parameters
+from stoker.model.huggingface import save_tensors
 from stoker.model.presets import complete_model
 from stoker.parsing import checked
 from stoker.sharding import assign
@@ -25,13 +25,11 @@ def is_native(folder: Path) -> bool:
 
 def write_native_model(model: Decoder, folder: Path) -> None:
     tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    safetensors.torch.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    save_tensors(tensors, folder / WEIGHTS)
     settings = asdict(model.settings)
     for origin in ("preset", "init_from", "init_std"):  # They tell how the model began.
         del settings[origin]
     files.write_json(folder / CONFIG, {"format": FORMAT, "version": VERSION, "model": settings})
-    # safetensors ignores the umask.
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)
 
 
 def read_native_settings(folder: Path) -> ModelSettings:
@@ -54,7 +52,7 @@ def load_native_weights(folder: Path, model: Decoder) -> None:
         weights = safetensors.safe_open(path := folder / WEIGHTS, "pt")
     except (OSError, safetensors.SafetensorError) as error:
         raise StokerError(f"No weights could be read from {folder / WEIGHTS}: {error}") from None
-    parameters = dict(model.named_parameters())
+    parameters = own_parameters(model)
     if unmatched := parameters.keys() ^ set(weights.keys()):
         raise StokerError(f"{path} and its {CONFIG} disagree on the tensor {min(unmatched)}.")
     for name, parameter in parameters.items():

@@ -93,6 +93,14 @@ def complete_model(model: ModelSettings) -> ModelSettings:
             f"RoPE turns pairs of values, so the head size must be even, and it is "
             f"{model.head_size}. Change model.heads or model.width."
         )
+    if model.rope_scaling != "none":
+        stretches_first = model.rope_scaling in ("llama3", "yarn")
+        fill(
+            model, rope_context=round(model.context / (model.rope_factor if stretches_first else 1))
+        )
+        fill(model, rope_fast_turns=32.0 if model.rope_scaling == "yarn" else 4.0)
+        if model.rope_fast_turns <= model.rope_slow_turns:
+            raise StokerError("model.rope_fast_turns must be above model.rope_slow_turns.")
     if parameter_count(model) > MAX_PARAMETERS:
         raise StokerError(
             f"This model has {parameter_count(model):,} parameters; at most {MAX_PARAMETERS:,}."

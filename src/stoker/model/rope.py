@@ -1,5 +1,6 @@
 """Rotary positions. The angles are computed in fp32 on each call: there is no table to cast."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -21,8 +22,37 @@ class Rotation(NamedTuple):
 
 
 def rotation(positions: Tensor, settings: ModelSettings) -> Rotation:
-    steps = torch.arange(0, settings.head_size, 2, device=positions.device, dtype=torch.float32)
-    frequencies = 1.0 / settings.rope_base ** (steps / settings.head_size)
-    angles = positions[..., None, None].float() * frequencies
+    angles = positions[..., None, None].float() * _frequencies(positions, settings)
     cos, sin = angles.cos(), angles.sin()
+    if settings.rope_scaling == "yarn":
+        sharpening = 1 + 0.1 * math.log(settings.rope_factor)
+        cos, sin = cos * sharpening, sin * sharpening
     return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+
+def _frequencies(positions: Tensor, settings: ModelSettings) -> Tensor:
+    size, factor, scaling = settings.head_size, settings.rope_factor, settings.rope_scaling
+    context = settings.rope_context or settings.context
+    pairs = torch.arange(size // 2, device=positions.device, dtype=torch.float32)
+    base: Tensor | float = settings.rope_base
+    if scaling == "dynamic":
+        overrun = ((positions.max() + 1) / context - 1).clamp(min=0)
+        base = base * (1 + factor * overrun) ** (size / (size - 2))
+    plain = 1.0 / base ** (2 * pairs / size)
+    if scaling in ("none", "dynamic"):
+        return plain
+    if scaling == "linear":
+        return plain / factor
+
+    # Pairs that turn often within the old context are left alone, and slow ones are stretched.
+    slow, fast = settings.rope_slow_turns, settings.rope_fast_turns
+    if scaling == "llama3":
+        stretched = (fast - plain * context / math.tau) / (fast - slow)
+    else:
+        first, last = (
+            size / 2 * math.log(context / (math.tau * turns), settings.rope_base)
+            for turns in (fast, slow)
+        )
+        first, last = max(math.floor(first), 0), min(math.ceil(last), size - 1)
+        stretched = (pairs - first) / (last - first or 0.001)
+    return torch.lerp(plain, plain / factor, stretched.clamp(0, 1))

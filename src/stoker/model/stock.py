@@ -46,8 +46,23 @@ _FIXED_OPTIONS = {
     "add_cross_attention": False,
     "use_sliding_window": False,
     "quantization_config": None,
-    "rope_type": "default",
     "partial_rotary_factor": 1.0,
+    "attention_factor": None,
+    "mscale": None,
+    "mscale_all_dim": None,
+    "truncate": True,
+}
+_ROPE_CONTEXT = {"rope_context": "original_max_position_embeddings"}
+_ROPE_KEYS: dict[str, dict[str, str]] = {
+    "default": {},
+    "linear": {},
+    "dynamic": {},
+    "llama3": {
+        "rope_slow_turns": "low_freq_factor",
+        "rope_fast_turns": "high_freq_factor",
+        **_ROPE_CONTEXT,
+    },
+    "yarn": {"rope_slow_turns": "beta_slow", "rope_fast_turns": "beta_fast", **_ROPE_CONTEXT},
 }
 
 
@@ -95,13 +110,26 @@ def why_not_stock(model: ModelSettings) -> str:
 
 
 def stock_config(model: ModelSettings, family: str) -> dict[str, Any]:
-    config = {"architectures": [CLASSES[family]], "model_type": family, "dtype": "float32"}
+    config: dict[str, Any] = {
+        "architectures": [CLASSES[family]],
+        "model_type": family,
+        "dtype": "float32",
+    }
     config |= {theirs: getattr(model, ours) for ours, theirs in _keys(family).items()}
     activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == model.activation)
     if family == "gpt2":
         return config | {"activation_function": activation, "embd_pdrop": model.dropout}
     biases = {"attention_bias": model.qkv_bias, "mlp_bias": model.mlp_bias}
-    # Transformers 5 still reads `rope_theta`, and 4 and most other runtimes read nothing else.
+    # Transformers 5 still reads these two names, and 4 and most other runtimes read no others.
+    if model.rope_scaling != "none":
+        scaling = {
+            theirs: getattr(model, ours) for ours, theirs in _ROPE_KEYS[model.rope_scaling].items()
+        }
+        config["rope_scaling"] = {
+            "rope_type": model.rope_scaling,
+            "factor": model.rope_factor,
+            **scaling,
+        }
     return config | biases | {"hidden_act": activation, "rope_theta": model.rope_base}
 
 
@@ -117,6 +145,8 @@ def settings_from_stock(config: dict[str, Any], source: str) -> ModelSettings:
         family == "gpt2"
     ):
         refused.append(activation)
+    if (scaling := config.get("rope_type", "default")) not in _ROPE_KEYS:
+        refused.append("rope_type")
     if refused:
         options = ", ".join(f"{key}={config[key]!r}" for key in refused)
         raise StokerError(f"{source} has {options}, which Stoker cannot reproduce.")
@@ -125,6 +155,10 @@ def settings_from_stock(config: dict[str, Any], source: str) -> ModelSettings:
     values["activation"] = _ACTIVATIONS[config[activation]]
     if family != "gpt2":
         values["rope_base"] = float(config["rope_theta"])
+    if scaling != "default":
+        values |= {ours: config[k] for ours, k in _ROPE_KEYS[scaling].items() if config.get(k)}
+        factor = config.get("factor") or values["context"] / values["rope_context"]
+        values |= {"rope_scaling": scaling, "rope_factor": float(factor)}
     if family in ("qwen3", "llama"):
         values["qkv_bias"] = values["output_bias"] = config["attention_bias"]
     if family == "llama":

@@ -47,9 +47,10 @@ class Optimizers:
         self.optimizers: list[torch.optim.Optimizer] = []
         if for_muon:
             self.optimizers.append(Muon(for_muon, iteration_dtype=muon_dtype))
-        betas = settings.beta1, settings.beta2
-        adamw = torch.optim.AdamW(for_adamw, betas=betas, eps=settings.eps, fused=True)
-        self.optimizers.append(adamw)
+        if for_adamw:
+            betas = settings.beta1, settings.beta2
+            adamw = torch.optim.AdamW(for_adamw, betas=betas, eps=settings.eps, fused=True)
+            self.optimizers.append(adamw)
         self._create_state()
 
     def _create_state(self) -> None:

@@ -13,10 +13,19 @@ def rate_factor(
     Megatron's curves follow `updates`, the number of earlier steps that were not skipped.
     """
     end = schedule.decay_steps or steps
+    if schedule.name == "noam":
+        # It multiplies the nominal rate, as in ModelScope, and so never comes near it.
+        return min(step**-0.5, step * max(schedule.warmup, 1) ** -1.5)
     if schedule.formula == "stoker":
         return _stoker(schedule, step, end)
     curve = _megatron if schedule.formula == "megatron" else _megatron_1_1
     return curve(schedule, step - 1 if updates is None else updates, end)
+
+
+def peak_factor(schedule: ScheduleSettings, steps: int) -> float:
+    """The highest share of the nominal rate that a run reaches."""
+    near_warmup = range(max(int(schedule.warmup), 1), int(schedule.warmup) + 3)
+    return max(rate_factor(schedule, min(step, steps), steps) for step in near_warmup)
 
 
 def _stoker(schedule: ScheduleSettings, step: int, end: int) -> float:

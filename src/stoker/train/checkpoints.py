@@ -69,6 +69,17 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.frozen = Checkpoint(folder / "frozen")  # under LoRA, the weights that do not train
+
+    def has_frozen(self) -> bool:
+        """Before the first checkpoint they can be read from their source again."""
+        damage = self.frozen.damage()
+        if damage and self.all():
+            raise StokerError(
+                f"{self.frozen.path}, which holds the model under the adapters, is damaged: "
+                f"{damage}. Restore it from a copy."
+            )
+        return damage is None and bool(self.all())
 
     def all(self) -> list[Checkpoint]:
         """Oldest first."""
@@ -107,9 +118,10 @@ class Checkpoints:
             shutil.rmtree(leftover)
 
 
-def model_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
-    """A tied weight appears once."""
-    return {f"model.{name}": parameter.detach() for name, parameter in model.named_parameters()}
+def model_tensors(model: torch.nn.Module, trained: bool) -> dict[str, Tensor]:
+    """Those that train, or those that are frozen. A tied weight appears once."""
+    parameters = model.named_parameters()
+    return {f"model.{name}": p.detach() for name, p in parameters if p.requires_grad == trained}
 
 
 def write_state(folder: Path, state: dict[str, Any], checksums: dict[str, int]) -> None:

@@ -48,7 +48,7 @@ class Compute:
         return f"{name}, computing in {self.precision}" + ", compiled" * self.compiled
 
 
-def choose_compute(settings: TrainSettings) -> Compute:
+def choose_compute(settings: TrainSettings, fixed_shapes: bool = True) -> Compute:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     kind = (
         next(k for k in available if available[k]) if settings.device == "auto" else settings.device
@@ -73,7 +73,9 @@ def choose_compute(settings: TrainSettings) -> Compute:
             console.note(f"{precision} is many times slower than fp32 on most CPUs.")
     # The compiler's kernels need a Volta GPU or later.
     can_compile = kind == "cuda" and torch.cuda.get_device_capability() >= (7, 0)
-    compiled = settings.compile == "always" or (settings.compile == "auto" and can_compile)
+    compiled = settings.compile == "always" or (
+        settings.compile == "auto" and can_compile and fixed_shapes
+    )
     name = f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind
     return Compute(torch.device(name), precision, compiled)
 

@@ -1,6 +1,7 @@
 """From a user's settings to a finished run. Every check comes before the folder is written to."""
 
 import contextlib
+import math
 import os
 import signal
 from collections.abc import Callable, Mapping
@@ -16,15 +17,16 @@ from stoker.monitor.guard import Guard
 from stoker.monitor.writers import RunLog
 from stoker.optim.groups import Optimizers
 from stoker.train import memory
+from stoker.train.announcement import announce
 from stoker.train.checkpoints import Checkpoint, Checkpoints
 from stoker.train.checkup import Checkup
 from stoker.train.device import choose_compute
-from stoker.train.evaluate import make_collator
+from stoker.train.feeds import Feed, RunData, make_collator, make_feed
 from stoker.train.layout import Layout, tensor_parallel_problem
 from stoker.train.loop import Trainer
 from stoker.train.memory import Machine
 from stoker.train.planning import advising_on_memory, warn_about_machine
-from stoker.train.progress import RunProgress, announce
+from stoker.train.progress import RunProgress
 from stoker.train.recipe import complete_shape
 from stoker.train.resolve import new_settings, open_data, parameter_names, resolve
 from stoker.train.run_folder import RunFolder
@@ -57,27 +59,32 @@ def train(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> in
             raise StokerError(f"{out} cannot be seen here. All nodes must share the run's folder.")
 
         with console.muted():  # The leader has said all there is to say about these.
-            corpus = open_data(settings, run, run.tokenizer())
-            compute = choose_compute(settings.train)
+            data = open_data(settings, run, run.tokenizer())
+            compute = choose_compute(settings.train, fixed_shapes=isinstance(data, Corpus))
         layout = Layout(settings, compute, world)
-        announce(settings, corpus, layout)
+        announce(settings, data, layout)
+        collate = make_collator(
+            settings.data, data.tokenizer, settings.train.micro_batch_size, compute
+        )
+        collate.data_rank, collate.data_size = layout.data_rank, layout.data_size
+        feed = make_feed(settings, data, collate)
         with advising_on_memory(settings, Machine.of(compute, world.size)):
-            state = build_state(settings, corpus, layout, Checkpoints(run.checkpoints))
+            state = build_state(settings, feed, layout, Checkpoints(run.checkpoints))
             state.restore(latest)
             if latest:
                 console.say(f"Resuming after step {state.step:,}.")
             if world.is_leader:
                 held.callback(on_end)
             with contextlib.closing(RunLog(out, state.step)) as log:
-                trainer = Trainer(settings, layout, state, Watch(state, layout, corpus), log)
-                return _run(trainer, corpus, out)
+                trainer = Trainer(settings, layout, state, Watch(state, layout, feed), log)
+                return _run(trainer, data, out)
 
 
 def _print_parameter_names(given: Mapping[str, Any], run: RunFolder) -> int:
     settings = run.settings() if run.has_begun() else new_settings(given)[0]
     complete_shape(settings, None)
     if os.environ.get("RANK", "0") == "0":
-        console.say("\n".join(parameter_names(settings.model)))
+        console.say("\n".join(parameter_names(settings)))
     return 0
 
 
@@ -86,7 +93,7 @@ def _set_up(
 ) -> tuple[Settings, Checkpoint | None]:
     """What the leader does alone: check everything, prepare the data, and write the folder."""
     resuming = run.has_begun()
-    settings, corpus = resolve(given, run)
+    settings, data = resolve(given, run)
     checkpoints = Checkpoints(run.checkpoints)
     latest = checkpoints.latest()
     if latest and latest.step >= settings.train.steps:
@@ -95,44 +102,48 @@ def _set_up(
         raise StokerError(problem)
     machine = Machine.of(choose_compute(settings.train), world.size)
     fill(settings.train, micro_batch_size=memory.default_micro_batch_size(settings, machine))
-    _require_disk_space(settings, checkpoints, latest.step if latest else 0)
+    _require_disk_space(settings, machine, checkpoints, latest.step if latest else 0)
     warn_about_machine(settings, machine)
     if not resuming:
-        run.create(corpus)
+        run.create(data)
     run.write_settings(settings)
     return settings, latest
 
 
-def _require_disk_space(settings: Settings, checkpoints: Checkpoints, step: int) -> None:
-    needed = memory.disk_bytes(settings, step, len(checkpoints.all()))
+def _require_disk_space(
+    settings: Settings, machine: Machine, checkpoints: Checkpoints, step: int
+) -> None:
+    needed = memory.disk_bytes(settings, machine, step, len(checkpoints.all()))
     files.require_space(checkpoints.folder, needed, "checkpoints", "lower --checkpoint.keep")
 
 
 def build_state(
-    settings: Settings, corpus: Corpus, layout: Layout, checkpoints: Checkpoints
+    settings: Settings, feed: Feed, layout: Layout, checkpoints: Checkpoints
 ) -> RunState:
     train, compute = settings.train, layout.compute
     model = layout.build_model()
-    collate = make_collator(settings.data, corpus.tokenizer, train.micro_batch_size, compute)
-    collate.data_rank, collate.data_size = layout.data_rank, layout.data_size
-    sequences = corpus.shuffled(corpus.training, train.seq_len, train.seed)
     return RunState(
         settings,
         model,
         Optimizers(model, settings.optim, settings.model.tied, compute.muon_dtype),
         LossScale(settings.loss_scale, enabled=compute.precision == "fp16"),
-        BatchStream(sequences, train.batch_size, collate),
-        Validation(settings, corpus, collate, layout),
+        BatchStream(feed.batch, train.batch_size),
+        Validation(settings, feed, layout),
         Guard(settings.monitor),
         Saver(checkpoints, settings.checkpoint.keep, layout.world),
     )
 
 
-def _run(trainer: Trainer, corpus: Corpus, out: Path) -> int:
+def _run(trainer: Trainer, data: RunData, out: Path) -> int:
     world, state, log = trainer.layout.world, trainer.state, trainer.log
-    with StopRequest() as stop, RunProgress(trainer.settings, corpus.unigram_entropy) as progress:
-        baselines = {"uniform_loss": progress.uniform, "unigram_entropy": progress.unigram}
-        stores = [str(store.prefix) for store in corpus.stores]
+    baselines = {"uniform_loss": math.log(trainer.settings.model.vocab_size)}
+    if isinstance(data, Corpus):
+        baselines["unigram_entropy"] = data.unigram_entropy
+    with (
+        StopRequest() as stop,
+        RunProgress(trainer.settings, baselines.get("unigram_entropy")) as progress,
+    ):
+        stores = [str(store.prefix) for store in data.stores]
         log.event(state.step, "start", ranks=world.size, stores=stores, **baselines)
         try:
             stopped_by = trainer.run(progress, Checkup(out, log, baselines), stop)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.utils.checkpoint import checkpoint
 
 from stoker.config import ModelSettings, Settings
-from stoker.model.attention import document_block_mask, document_mask
+from stoker.model.attention import DocumentLengths, Mask, document_block_mask, document_mask
 from stoker.model.decoder import Decoder, allocate, blank_decoder
+from stoker.model.lora import add_adapters
 from stoker.sharding import local, own_squares, reduced
-from stoker.train.device import Compute
-from stoker.train.tensor_parallel import GAINS_ON_SOME_HEADS, apply_tensor_parallel
+from stoker.train.device import DTYPES, Compute
+from stoker.train.tensor_parallel import GAINS_ON_SOME_HEADS, apply_tensor_parallel, split_adapters
 from stoker.train.world import World
 
 SMALLEST_FLEX_HEAD = 16
@@ -67,6 +68,9 @@ class Layout:
         model = blank_decoder(self.settings.model)
         if self.tensor_size > 1:
             apply_tensor_parallel(model, self.mesh["tensor"])
+        add_adapters(model, self.settings.lora, DTYPES[self.compute.precision])
+        if self.tensor_size > 1:
+            split_adapters(model, self.mesh["tensor"])
         for block in model.all_blocks():
             # Replacing the method, where a wrapper module would rename the parameters.
             forward: Any = block.forward
@@ -74,19 +78,32 @@ class Layout:
                 forward = functools.partial(checkpoint, forward, use_reentrant=False)
             if self.compute.compiled:
                 # Block by block: they are alike, so one compilation serves them all.
-                forward = torch.compile(forward, dynamic=False)
+                forward = torch.compile(forward, dynamic=self.settings.data.format != "text")
             block.forward = forward  # type: ignore[method-assign]
-        if self._can_use_block_sparse_attention():
-            model.make_mask = torch.compile(document_block_mask, dynamic=False)
+        if self.compute.compiled:
+            model.make_mask = self._mask_for_compiled_blocks()
         if self.sharded:
             self._shard(model)
         return allocate(model, self.compute.device)
+
+    def _mask_for_compiled_blocks(self) -> Callable[[Tensor], Mask]:
+        """Lengths that change with every batch must not be compiled in."""
+        if self.settings.data.format != "text":
+
+            class UncompiledLengths(DocumentLengths):
+                attend = torch.compiler.disable(DocumentLengths.attend)
+
+            return UncompiledLengths
+        make: Any = document_mask
+        if self._can_use_block_sparse_attention():
+            make = torch.compile(document_block_mask, dynamic=False)
+        return lambda documents: make(documents.to(self.compute.device, non_blocking=True))
 
     def _can_use_block_sparse_attention(self) -> bool:
         """FlexAttention trains only on CUDA, is fast only when compiled, and has no dropout."""
         model = self.settings.model
         fits = model.attention_dropout == 0 and model.head_size >= SMALLEST_FLEX_HEAD
-        return fits and self.compute.compiled and self.compute.device.type == "cuda"
+        return fits and self.compute.device.type == "cuda"
 
     def _shard(self, model: Decoder) -> None:
         # Embedding and head stay in the root's group, which tying needs.
@@ -103,7 +120,7 @@ class Layout:
         if not self.compute.compiled:
             yield
             return
-        usual_mask, model.make_mask = model.make_mask, document_mask
+        usual_mask, model.make_mask = model.make_mask, DocumentLengths
         try:
             with torch.compiler.set_stance("force_eager"):
                 yield
@@ -126,7 +143,8 @@ class Layout:
             group = self.mesh.get_group("data")
             pending.append(dist.all_reduce(local(parameter.grad), group=group, async_op=True))
 
-        replicated = list(model.parameters()) if self.data_size > 1 and not self.sharded else []
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        replicated = trained if self.data_size > 1 and not self.sharded else []
         with contextlib.ExitStack() as hooks:
             for parameter in replicated:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(start_sum))

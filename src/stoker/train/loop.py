@@ -34,16 +34,19 @@ class Trainer:
     def run(self, progress: RunProgress, checkup: Checkup, stop: StopRequest) -> int:
         """Returns the signal that ended the run early, or 0."""
         settings, state, log = self.settings, self.state, self.log
-        clock, steps_since_clock = time.perf_counter(), 0
+        if state.step == 0 and settings.data.format != "text" and settings.model.init_from:
+            state.validation.before_tuning(state.model, log)
+        clock, tokens_since_clock = time.perf_counter(), 0
         while True:
-            row, verdict = self.train_step(self.watch.next_batch())
-            step, steps_since_clock = state.step, steps_since_clock + 1
+            batch = self.watch.next_batch()
+            row, verdict = self.train_step(batch)
+            step, tokens_since_clock = state.step, tokens_since_clock + batch.tokens
             last = step == settings.train.steps
 
             if step == 1 or last or step % settings.log.every == 0:
                 now = time.perf_counter()
-                row["tokens_per_s"] = steps_since_clock * state.step_tokens / (now - clock)
-                clock, steps_since_clock = now, 0
+                row["tokens_per_s"] = tokens_since_clock / (now - clock)
+                clock, tokens_since_clock = now, 0
                 log.metrics(step, row)
                 progress.step(step, row)
 
@@ -71,7 +74,7 @@ class Trainer:
 
     def train_step(self, batch: Batch) -> tuple[dict[str, float], Verdict]:
         state, optim, scale = self.state, self.settings.optim, self.state.loss_scale.value
-        state.step += 1
+        state.step, state.tokens = state.step + 1, state.tokens + batch.tokens
         with self.watch.observing_passes():
             own_loss = self._accumulate_gradients(batch)
         gradients = [p.grad for p in state.model.parameters() if p.grad is not None]

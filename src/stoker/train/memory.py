@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.config import Settings
+from stoker.model.lora import adapter_parameter_count
 from stoker.model.loss import default_chunk_rows
 from stoker.model.presets import block_parameter_count, parameter_count, table_parameter_count
 from stoker.optim.muon import MAX_BATCH_ELEMENTS
@@ -41,15 +42,24 @@ class Memory(NamedTuple):
     other: int  # PyTorch itself, gathered weights, and scratch space
 
 
+def trained_count(settings: Settings) -> int:
+    return adapter_parameter_count(settings.model, settings.lora) or parameter_count(settings.model)
+
+
+def frozen_bytes(settings: Settings, value_bytes: int) -> int:
+    """Under LoRA the model is kept in the precision of the computation."""
+    return value_bytes * parameter_count(settings.model) if settings.lora.rank else 0
+
+
 def optimizer_bytes(settings: Settings) -> int:
     """Two moments a parameter under AdamW, and one under Muon."""
-    total = parameter_count(settings.model)
-    under_adamw = total if settings.optim.name == "adamw" else table_parameter_count(settings.model)
-    return 4 * (total + under_adamw)
+    tables = 0 if settings.lora.rank else table_parameter_count(settings.model)
+    total = trained_count(settings)
+    return 4 * (total + (total if settings.optim.name == "adamw" else tables))
 
 
 def checkpoint_bytes(settings: Settings) -> int:
-    return 4 * parameter_count(settings.model) + optimizer_bytes(settings)
+    return 4 * trained_count(settings) + optimizer_bytes(settings)
 
 
 def saves_left(settings: Settings, step: int = 0) -> int:
@@ -57,10 +67,13 @@ def saves_left(settings: Settings, step: int = 0) -> int:
     return (settings.train.steps - 1) // interval - step // interval + 1
 
 
-def disk_bytes(settings: Settings, step: int = 0, checkpoints_now: int = 0) -> int:
+def disk_bytes(
+    settings: Settings, machine: Machine, step: int = 0, checkpoints_now: int = 0
+) -> int:
     """How much more the checkpoints will take: the newest few, the best, and one being written."""
     more = min(saves_left(settings, step), max(settings.checkpoint.keep + 2 - checkpoints_now, 1))
-    return more * checkpoint_bytes(settings)
+    frozen = 0 if checkpoints_now else frozen_bytes(settings, machine.value_bytes)
+    return more * checkpoint_bytes(settings) + frozen
 
 
 def sequences_a_rank(settings: Settings, machine: Machine) -> int:
@@ -86,13 +99,15 @@ def activation_bytes_per_token(settings: Settings, machine: Machine) -> int:
 def estimate_memory(settings: Settings, machine: Machine, micro_batch_size: int) -> Memory:
     model, tensor = settings.model, settings.parallel.tensor
     parts = machine.devices if settings.parallel.shard else tensor
-    weights = 4 * parameter_count(model) // parts
+    trained = 4 * trained_count(settings) // parts
+    weights = trained + frozen_bytes(settings, machine.value_bytes) // parts
     tokens = min(micro_batch_size, sequences_a_rank(settings, machine)) * settings.train.seq_len
 
     vocabulary = model.vocab_size // tensor
     logits = min(default_chunk_rows(vocabulary, machine.is_cpu), tokens) * vocabulary
-    # A table's fresh gradient stands beside its accumulated one.
-    scratch = logits * (4 if machine.value_bytes == 4 else 8) + 4 * vocabulary * model.width
+    scratch = logits * (4 if machine.value_bytes == 4 else 8)
+    if not settings.lora.rank:
+        scratch += 4 * vocabulary * model.width  # a table's fresh gradient, beside its summed one
     if settings.optim.name == "muon":
         batch = min(MAX_BATCH_ELEMENTS, 2 * model.layers * model.width * model.ffn_width)
         scratch = max(scratch, 4 * 4 * batch)
@@ -100,12 +115,12 @@ def estimate_memory(settings: Settings, machine: Machine, micro_batch_size: int)
         scratch = max(scratch, checkpoint_bytes(settings) // parts)  # saved in the background
     other = scratch + (CPU_RUNTIME_BYTES if machine.is_cpu else GPU_RUNTIME_BYTES)
     if machine.value_bytes == 2:
-        other += weights // 2  # Autocast keeps its copies for the backward pass.
+        other += trained // 2  # Autocast keeps its copies for the backward pass.
     if parts > tensor:
         gathered = table_parameter_count(model) + 2 * block_parameter_count(model)
         other += 2 * 4 * gathered // tensor
     activations = tokens * activation_bytes_per_token(settings, machine)
-    return Memory(weights, weights, optimizer_bytes(settings) // parts, activations, other)
+    return Memory(weights, trained, optimizer_bytes(settings) // parts, activations, other)
 
 
 def default_micro_batch_size(settings: Settings, machine: Machine) -> int:

@@ -3,6 +3,7 @@
 import math
 
 from stoker.config import Settings, fill
+from stoker.data.examples.sets import ExampleSet
 from stoker.errors import StokerError
 from stoker.model.presets import complete_model, parameter_count, preset_of
 
@@ -10,6 +11,8 @@ TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 MAX_EPOCHS = 4  # Repeats up to here are nearly as good as new text: Muennighoff et al., 2023
 MIN_STEPS = 1000
 FULL_RATE_BATCH_TOKENS = 1 << 17
+LONGEST_DEFAULT_SEQUENCE = 2048  # for a pretrained model, whose context may be a hundred times that
+TUNING_EPOCHS, MOST_VALIDATION_TOKENS = 2, 1 << 18
 
 
 def complete_shape(settings: Settings, tokenizer_size: int | None) -> None:
@@ -22,6 +25,10 @@ def complete_shape(settings: Settings, tokenizer_size: int | None) -> None:
                 f"model.vocab_size is {model.vocab_size:,}, and the tokenizer has "
                 f"{tokenizer_size:,} tokens. Leave it out: it follows from the tokenizer."
             )
+    if model.init_from:
+        fill(train, seq_len=min(model.context, LONGEST_DEFAULT_SEQUENCE))
+        if not model.has_position_table and model.rope_scaling == "none":
+            model.context = max(model.context, train.seq_len)
     fill(train, seq_len=model.context or preset_of(model)["context"])
     # A named preset keeps its position table, and so its number of parameters.
     fill(model, context=max(train.seq_len, preset_of(model)["context"] if model.preset else 0))
@@ -34,7 +41,7 @@ def complete_shape(settings: Settings, tokenizer_size: int | None) -> None:
 
 def complete_recipe(settings: Settings, corpus_tokens: int) -> None:
     """The batch, the length, the rates and the intervals."""
-    train, schedule = settings.train, settings.schedule
+    train = settings.train
     choose_optimizer(settings)
     compute_optimal = TOKENS_PER_PARAMETER * parameter_count(settings.model)
     budget = min(compute_optimal, MAX_EPOCHS * corpus_tokens)
@@ -43,8 +50,28 @@ def complete_recipe(settings: Settings, corpus_tokens: int) -> None:
     fill(train, batch_size=2 ** max(round(math.log2(batch_tokens / train.seq_len)), 0))
     step_tokens = train.batch_size * train.seq_len
     fill(train, steps=math.ceil(budget / step_tokens))
-    train.tokens = train.epochs = None  # From here on the steps alone give the length.
+    fill(settings.eval, tokens=max(32_768, 8 * step_tokens))
+    _complete_the_rest(settings, step_tokens, settings.eval.tokens)
 
+
+def complete_tuning_recipe(settings: Settings, examples: ExampleSet) -> None:
+    """The same for pairs and chats, where a batch is a number of examples."""
+    train, optim, count = settings.train, settings.optim, len(examples.training)
+    choose_optimizer(settings)
+    fill(train, batch_size=min(max(2 ** int(math.log2(count) / 2 - 2), 8), 128, count))
+    step_tokens = math.ceil(train.batch_size * examples.training.tokens / count)
+    epochs = train.tokens / examples.training.tokens if train.tokens else train.epochs
+    fill(train, steps=math.ceil((epochs or TUNING_EPOCHS) * count / train.batch_size))
+    if settings.model.init_from and optim.name == "adamw" and not settings.lora.rank:
+        fill(optim, lr=_rounded(5e-5 * 768 / settings.model.width))
+    fill(optim, weight_decay=0.0)
+    fill(settings.eval, tokens=MOST_VALIDATION_TOKENS)
+    _complete_the_rest(settings, step_tokens, min(settings.eval.tokens, examples.validation.tokens))
+
+
+def _complete_the_rest(settings: Settings, step_tokens: int, validation_tokens: int) -> None:
+    train, schedule = settings.train, settings.schedule
+    train.tokens = train.epochs = None  # From here on the steps alone give the length.
     _complete_rates(settings, step_tokens)
     warmup_share = 0.02 if settings.optim.name == "muon" else 0.05
     warmup = max(warmup_share * train.steps, min(train.steps / 10, 10))
@@ -52,9 +79,8 @@ def complete_recipe(settings: Settings, corpus_tokens: int) -> None:
     fill(schedule, floor=0.1 if schedule.name == "cosine" else 0.0)
 
     fill(settings.data, reset_positions=settings.data.isolate_documents)
-    fill(settings.eval, tokens=max(32_768, 8 * step_tokens))
     # Validating a token costs a third of training on one, so this keeps it under a tenth.
-    affordable = 4 * settings.eval.tokens / step_tokens
+    affordable = 4 * validation_tokens / step_tokens
     fill(settings.eval, every=_round_interval(max(min(train.steps / 20, 1000), affordable)))
     fill(settings.checkpoint, every=settings.eval.every)
 
@@ -75,6 +101,8 @@ def _complete_rates(settings: Settings, step_tokens: int) -> None:
     optim = settings.optim
     width_scale = math.sqrt(768 / settings.model.width)
     gentleness = 0.1 if settings.model.init_from else 1.0
+    if settings.lora.rank:
+        fill(optim, lr=_rounded(3e-4 * width_scale), weight_decay=0.0)
     if optim.name == "adamw":
         batch_scale = min(step_tokens / FULL_RATE_BATCH_TOKENS, 1.0) ** 0.25
         fill(optim, lr=_rounded(1.5e-3 * gentleness * batch_scale * width_scale**2))

@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 
 from stoker import console, files
 from stoker.config import RUN_LENGTHS, Settings
-from stoker.data.corpus import Corpus
+from stoker.data.examples.audit import audit
+from stoker.data.examples.sets import ExampleSet
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.errors import StokerError, require_version
 from stoker.parsing import config_text, read_config
+from stoker.train.feeds import RunData
 
 DATA_VERSION = 1
 LOCK = ".stoker-lock"
@@ -22,6 +24,7 @@ MAY_CHANGE = (
     "data.path",
     "data.eval_path",
     "data.cache",
+    "data.pack",
     "tokenizer.path",
     "tokenizer.merges",
     "train.micro_batch_size",
@@ -103,12 +106,12 @@ class RunFolder:
             changed = dict.fromkeys(RUN_LENGTHS) | dict(given)
         return Settings.from_flat(saved | changed)
 
-    def require_same_run(self, settings: Settings, corpus: Corpus) -> None:
+    def require_same_run(self, settings: Settings, data: RunData) -> None:
         """The checks of a resume that need the data."""
         before = self.settings()
         saved = files.read_json(self._data)
         require_version(saved.pop("version", None), DATA_VERSION, self._data)
-        for part, fingerprints in corpus.identity().items():
+        for part, fingerprints in data.identity().items():
             if saved[part] != fingerprints:
                 raise StokerError(
                     f"The {part} data is not what the run {self.path} began with. "
@@ -116,7 +119,7 @@ class RunFolder:
                 )
         if settings.tokenizer.path not in (None, before.tokenizer.path):
             named = open_tokenizer(settings.tokenizer.path or "", settings.tokenizer)
-            if named.fingerprint != corpus.tokenizer.fingerprint:
+            if named.fingerprint != data.tokenizer.fingerprint:
                 raise StokerError(
                     f"tokenizer.path is not the tokenizer that the run {self.path} began with."
                 )
@@ -131,11 +134,12 @@ class RunFolder:
                 "schedule stretches to the new end, so a rate that had decayed rises again."
             )
 
-    def create(self, corpus: Corpus) -> None:
+    def create(self, data: RunData) -> None:
         self.checkpoints.mkdir(exist_ok=True)
         with files.building_folder(self.path / "tokenizer") as folder:
-            corpus.tokenizer.save(folder)
-        files.write_json(self._data, {"version": DATA_VERSION, **corpus.identity()})
+            data.tokenizer.save(folder)
+        rows = {"rows": audit(data)} if isinstance(data, ExampleSet) else {}
+        files.write_json(self._data, {"version": DATA_VERSION, **data.identity(), **rows})
 
     def write_settings(self, settings: Settings) -> None:
         files.write_text(self.config, config_text(settings))

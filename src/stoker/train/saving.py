@@ -49,7 +49,12 @@ class Saver:
     def _write(
         self, tensors: dict[str, Tensor], state: dict[str, Any], on_saved: Callable[[], None]
     ) -> None:
-        path = self.checkpoints.path_of(state["step"])
+        self.write(self.checkpoints.path_of(state["step"]), tensors, state)
+        if self.world.is_leader:
+            self.checkpoints.prune(self.keep, state["step"])
+            on_saved()
+
+    def write(self, path: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
         if not self.world.is_leader:
             self._write_own_part(tensors, files.partial_path(path))
             return
@@ -58,8 +63,6 @@ class Saver:
             write_state(
                 folder, state, checksums | {".metadata": file_checksum(folder / ".metadata")}
             )
-        self.checkpoints.prune(self.keep, state["step"])
-        on_saved()
 
     def _write_own_part(self, tensors: dict[str, Tensor], folder: Path) -> dict[str, int]:
         """Returns the checksums of all ranks' files."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from stoker.config import Settings
 from stoker.data.batches import BatchStream
 from stoker.model.decoder import Decoder
-from stoker.model.initialise import initialise
+from stoker.model.initialise import initialise, initialise_adapters
 from stoker.monitor.guard import Guard
 from stoker.monitor.writers import RunLog
 from stoker.optim.groups import Optimizers
@@ -38,19 +38,12 @@ class RunState:
     guard: Guard
     saver: Saver
     step: int = 0
+    tokens: int = 0
     updates: int = 0  # steps that were not skipped
     troubles: list[int] = field(default_factory=list)  # steps at which the run went back
 
     def __post_init__(self) -> None:
         self._at_start = self.values()
-
-    @property
-    def step_tokens(self) -> int:
-        return self.settings.train.batch_size * self.settings.train.seq_len
-
-    @property
-    def tokens(self) -> int:
-        return self.step * self.step_tokens
 
     def _parts(self) -> dict[str, Stateful]:
         return {
@@ -62,13 +55,13 @@ class RunState:
 
     def _tensors(self) -> dict[str, Tensor]:
         moments = {f"optimizer.{name}": t for name, t in self.optimizers.state_dict().items()}
-        return model_tensors(self.model) | moments
+        return model_tensors(self.model, trained=True) | moments
 
     def values(self) -> dict[str, Any]:
         """All but the tensors."""
         counts = {"step": self.step, "of_steps": self.settings.train.steps, "updates": self.updates}
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return {**counts, "troubles": list(self.troubles), **parts}
+        return {**counts, "tokens": self.tokens, "troubles": list(self.troubles), **parts}
 
     def save(
         self, log: RunLog, val_loss: float | None, health: dict[str, Any], in_background: bool
@@ -79,23 +72,36 @@ class RunState:
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """With no checkpoint, to the run's beginning."""
+        if self.settings.lora.rank:
+            self._restore_frozen_weights()
         if checkpoint is None:
             self._set_first_tensors()
         else:
             checkpoint.load_into(self._tensors())
         values = self._at_start if checkpoint is None else checkpoint.state()
-        self.step, self.updates = values["step"], values["updates"]
+        self.step, self.tokens, self.updates = values["step"], values["tokens"], values["updates"]
         self.troubles = list(values["troubles"])
         for name, part in self._parts().items():
             part.load_state_dict(values[name])
         if values["of_steps"] != self.settings.train.steps:
             self.guard.forget()  # The rate rises again, and the loss with it.
 
+    def _restore_frozen_weights(self) -> None:
+        """The run keeps them once, so that it outlives the model that it began from."""
+        frozen, tensors = self.saver.checkpoints.frozen, model_tensors(self.model, trained=False)
+        if self.saver.world.from_leader(self.saver.checkpoints.has_frozen):
+            frozen.load_into(tensors)
+        else:
+            open_trained(self.settings.model.init_from or "").load_into(self.model)
+            self.saver.write(frozen.path, tensors, {})
+
     def _set_first_tensors(self) -> None:
         settings = self.settings
         for tensor in self.optimizers.state_dict().values():
             tensor.zero_()
-        if settings.model.init_from:
+        if settings.lora.rank:
+            initialise_adapters(self.model, settings.train.seed)
+        elif settings.model.init_from:
             open_trained(settings.model.init_from).load_into(self.model)
         else:
             initialise(self.model, settings.train.seed, recipe.has_unit_embedding(settings))

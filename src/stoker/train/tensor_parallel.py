@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from stoker.model.decoder import Block, Decoder
+from stoker.model.lora import adapted
 from stoker.model.loss import chunked_cross_entropy
 from stoker.sharding import local
 
@@ -39,6 +40,23 @@ def _split_block(block: Block, mesh: DeviceMesh) -> None:
 
     block.attention_norm.register_forward_hook(replicated)
     block.mlp_norm.register_forward_hook(replicated)
+
+
+def split_adapters(model: Decoder, mesh: DeviceMesh) -> None:
+    """The thin side that meets the split side of its matrix is split too. The other is whole."""
+
+    def whole_between(module: nn.Module, inputs: object, output: DTensor) -> DTensor:
+        # Sums the ranks' parts: of the value in the forward pass, or else of its gradient.
+        return output.redistribute(mesh, [Replicate()])
+
+    for _, linear in adapted(model):
+        widens = linear.weight.placements == (Shard(0),)  # type: ignore[attr-defined]
+        placements = (Replicate(), Shard(0)) if widens else (Shard(1), Replicate())
+        for thin, placement in zip((linear.lora_a, linear.lora_b), placements, strict=True):
+            thin.weight = nn.Parameter(
+                distribute_tensor(thin.weight, mesh, [placement], src_data_rank=None)
+            )
+        linear.lora_a.register_forward_hook(whole_between)
 
 
 class _VocabularyShard(nn.Module):

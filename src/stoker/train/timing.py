@@ -47,9 +47,9 @@ def flops_per_token(settings: Settings) -> int:
 class Timing:
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self.world, self.device = layout.world, layout.compute.device
-        self.step_flops = (
-            flops_per_token(settings) * settings.train.batch_size * settings.train.seq_len
-        )
+        # Neither the work that LoRA spares nor that of short examples fits the formula.
+        is_usual = settings.data.format == "text" and not settings.lora.rank
+        self.token_flops = flops_per_token(settings) if is_usual else None
         uses_tensor_cores = self.device.type == "cuda" and layout.compute.precision != "fp32"
         self.peak = (
             peak_flops(torch.cuda.get_device_name(self.device)) if uses_tensor_cores else None
@@ -57,9 +57,11 @@ class Timing:
         self._reset()
 
     def _reset(self) -> None:
-        self._began, self._steps, self._data_wait = time.perf_counter(), 0, 0.0
+        self._began, self._data_wait = time.perf_counter(), 0.0
+        self._steps = self._tokens = 0
 
-    def add_step(self, data_wait: float) -> None:
+    def add_step(self, tokens: int, data_wait: float) -> None:
+        self._tokens += tokens
         self._steps += 1
         self._data_wait += data_wait
         self._busy = data_wait
@@ -75,12 +77,14 @@ class Timing:
 
     def read(self) -> dict[str, float]:
         """Means since the last reading, but the slowest rank of this step."""
-        seconds = (time.perf_counter() - self._began) / self._steps
+        seconds = time.perf_counter() - self._began
         own = [self._busy * (rank == self.world.rank) for rank in range(self.world.size)]
         data_wait, *busy = self.world.highest(self._data_wait / self._steps, *own)
         values = {"data_wait_s": data_wait}
-        if self.peak:
-            values["mfu"] = self.step_flops / seconds / (self.peak * self.world.size)
+        if self.peak and self.token_flops:
+            values["mfu"] = (
+                self.token_flops * self._tokens / seconds / (self.peak * self.world.size)
+            )
         if self.world.size > 1:
             values |= {"slowest_rank": busy.index(max(busy)), "slowest_rank_s": max(busy)}
         self._reset()

@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from stoker.config import ModelSettings, Settings
+from stoker.config import ModelSettings, Settings, TokenizerSettings
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.data.tokenizer.opening import holds_tokenizer
 from stoker.errors import StokerError
-from stoker.model.decoder import Decoder, allocate, blank_decoder
+from stoker.model.decoder import Decoder, allocate, blank_decoder, own_parameters
 from stoker.model.huggingface import load_stock_weights, read_stock_settings
+from stoker.model.lora import add_adapters, merged_weights
 from stoker.model.megatron_folder import TRACKER
 from stoker.model.native import is_native, load_native_weights, read_native_settings
+from stoker.modelscope_folder import is_modelscope_folder
+from stoker.sharding import assign
 from stoker.train.checkpoints import STATE_FILE, Checkpoint, Checkpoints, model_tensors
 from stoker.train.run_folder import RunFolder
 
@@ -29,14 +32,30 @@ class Trained:
     """Neither the weights nor the tokenizer are read until they are asked for."""
 
     settings: ModelSettings
-    read_tokenizer: Callable[[], Tokenizer]
+    location: str  # of the tokenizer
     load_into: Callable[[Decoder], None]  # in any layout
     run_settings: Settings | None = None
     checkpoint: Checkpoint | None = None
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return self.read_tokenizer()
+        return self.tokenizer_with(TokenizerSettings())
+
+    def tokenizer_with(self, named: TokenizerSettings) -> Tokenizer:
+        """Its own, with any tokens renamed. Only weights that came without one take another."""
+        if Path(self.location).is_dir() and not holds_tokenizer(Path(self.location)):
+            if named.path:
+                return open_tokenizer(named.path, named)
+            raise StokerError(
+                f"{self.location} holds weights but no vocabulary. {ADDING_A_VOCABULARY}"
+            )
+        own = open_tokenizer(self.location, replace(named, merges=None))
+        if named.path and open_tokenizer(named.path, named).fingerprint != own.fingerprint:
+            raise StokerError(
+                f"tokenizer.path is not the tokenizer of {self.location}, whose weights would "
+                "mean nothing under it. Leave it out."
+            )
+        return own
 
     @functools.cached_property
     def model(self) -> Decoder:
@@ -62,22 +81,19 @@ def open_trained(source: str, which: str = "latest") -> Trained:
         raise StokerError(
             f"{source} is a Megatron checkpoint. Convert it first: stoker import {source} --out DIR"
         )
+    if is_modelscope_folder(path):
+        raise StokerError(
+            f"{source} is a ModelScope model. Convert it first: stoker import {source} --out DIR"
+        )
     could_be_on_hub = not path.parent.is_dir() or path.parent == Path()
     if not (path / "config.json").is_file() and (path.exists() or not could_be_on_hub):
         raise StokerError(f"{source} is neither a Stoker run nor a Hugging Face model folder.")
     name = str(path) if path.exists() else source
-    tokenizer = functools.partial(_tokenizer_of, name)
     if is_native(path):
         load = functools.partial(load_native_weights, path)
-        return Trained(read_native_settings(path), tokenizer, load)
+        return Trained(read_native_settings(path), name, load)
     load = functools.partial(load_stock_weights, name)
-    return Trained(read_stock_settings(name), tokenizer, load)
-
-
-def _tokenizer_of(name: str) -> Tokenizer:
-    if Path(name).is_dir() and not holds_tokenizer(Path(name)):
-        raise StokerError(f"{name} holds weights but no vocabulary. {ADDING_A_VOCABULARY}")
-    return open_tokenizer(name)
+    return Trained(read_stock_settings(name), name, load)
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) -> Trained:
@@ -90,6 +106,25 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) ->
     settings = run.settings()
 
     def load(model: Decoder) -> None:
-        checkpoint.load_into(model_tensors(model))
+        if settings.lora.rank:
+            parameters = own_parameters(model)
+            for name, weight in merged_weights(with_adapters(settings, checkpoint)):
+                assign(parameters[name], weight)
+        else:
+            checkpoint.load_into(
+                {f"model.{n}": p.detach() for n, p in own_parameters(model).items()}
+            )
 
-    return Trained(settings.model, run.tokenizer, load, settings, checkpoint)
+    return Trained(settings.model, str(run.path), load, settings, checkpoint)
+
+
+def with_adapters(settings: Settings, checkpoint: Checkpoint) -> Decoder:
+    """The model of a LoRA run as it trains, whole and on the CPU."""
+    model = allocate(
+        add_adapters(blank_decoder(settings.model), settings.lora), torch.device("cpu")
+    )
+    checkpoints = Checkpoints(checkpoint.path.parent)
+    checkpoints.has_frozen()
+    checkpoints.frozen.load_into(model_tensors(model, trained=False))
+    checkpoint.load_into(model_tensors(model, trained=True))
+    return model

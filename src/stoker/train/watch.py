@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from stoker.data.batches import Batch
-from stoker.data.corpus import Corpus
 from stoker.errors import GuardError
 from stoker.monitor.blame import first_non_finite
 from stoker.monitor.guard import Verdict
 from stoker.monitor.recorder import Recorder
 from stoker.monitor.reporting import report_drift, report_skip
 from stoker.monitor.writers import RunLog
+from stoker.train.feeds import Feed
 from stoker.train.layout import Layout
 from stoker.train.state import RunState
 from stoker.train.timing import Timing
@@ -24,8 +24,8 @@ SKIPS_THAT_SPOIL_AN_ENDING = 2
 
 
 class Watch:
-    def __init__(self, state: RunState, layout: Layout, corpus: Corpus) -> None:
-        self.state, self.layout, self.corpus = state, layout, corpus
+    def __init__(self, state: RunState, layout: Layout, feed: Feed) -> None:
+        self.state, self.layout, self.feed = state, layout, feed
         self.settings = state.settings.monitor
         self.timing = Timing(state.settings, layout)
         self.recorder = Recorder(
@@ -41,7 +41,7 @@ class Watch:
         self.recorder.begin(self.state.step + 1)
         began = time.perf_counter()
         batch = next(self.state.batches)
-        self.timing.add_step(data_wait=time.perf_counter() - began)
+        self.timing.add_step(batch.tokens, data_wait=time.perf_counter() - began)
         return batch
 
     def observing_passes(self) -> contextlib.AbstractContextManager[None]:
@@ -84,8 +84,7 @@ class Watch:
     def _documents(self) -> dict[str, Any]:
         batches = self.state.batches
         number = batches.cursor - 1
-        documents = self.corpus.documents_in(batches.sequences, batches.sequence_numbers(number))
-        return {"batch": number, "documents": documents}
+        return {"batch": number, **self.feed.origin(batches.sequence_numbers(number))}
 
     def end_step(self, verdict: Verdict, log: RunLog) -> str | None:
         """Writes the step's readings. Returns why the run must go back, if it must."""

@@ -1,0 +1,1 @@
+"""Fine-tuning data: rows -> turns -> tokens -> a store -> packed batches."""

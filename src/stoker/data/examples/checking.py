@@ -1,0 +1,125 @@
+"""Every row is encoded before step 1, and ends up either as an example or in a count."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.config import DataSettings
+from stoker.data.documents import refuse_unless_skipping
+from stoker.data.examples.encoding import Encoded, Encoder
+from stoker.data.examples.rows import BadRow, Row, Turn, read_rows
+from stoker.data.examples.templates import Piece
+from stoker.errors import StokerError
+
+ROWS_AT_ONCE, PLACES_KEPT = 256, 3
+FATES = {
+    "shortened": "shortened to fit",
+    "lost_answers": "of those, lost whole exchanges",
+    "too_long": "dropped: too long",
+    "long_target": "dropped: target alone too long",
+    "empty_target": "dropped: empty target",
+    "broken": "dropped: cannot be read",
+    "empty_source": "kept, with an empty source",
+    "unanswered": "kept, without an unanswered last turn",
+}
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    longest: int = 0  # tokens of a row before it was shortened or dropped
+    counts: dict[str, int] = field(default_factory=dict)
+    places: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, fate: str, place: str, count: int = 1) -> None:
+        self.counts[fate] = self.counts.get(fate, 0) + count
+        self.places[fate] = [*self.places.get(fate, []), place][:PLACES_KEPT]
+
+
+class Example(NamedTuple):
+    row: Row
+    encoded: Encoded
+
+    @property
+    def source_hash(self) -> int:
+        """Of the first question, which the branches of one conversation share."""
+        asked = next((turn for turn in self.row.turns if turn.role == "user"), self.row.turns[0])
+        return _hash(asked.content.strip())
+
+    @property
+    def row_hash(self) -> int:
+        return _hash(repr([(role, content.strip()) for role, content in self.row.turns]))
+
+
+class RowChecker:
+    def __init__(
+        self, files: Sequence[Path], data: DataSettings, encoder: Encoder, seq_len: int
+    ) -> None:
+        self.files, self.data, self.encoder, self.seq_len = files, data, encoder, seq_len
+        self.tally = Tally()
+
+    def examples(self) -> Iterator[Example]:
+        usable, found = self._usable_rows(), False
+        while batch := list(itertools.islice(usable, ROWS_AT_ONCE)):
+            encoded = self.encoder.encode_all([pieces for _, pieces in batch])
+            for (row, _), whole in zip(batch, encoded, strict=True):
+                self.tally.longest = max(self.tally.longest, len(whole.ids))
+                fitted = whole if len(whole.ids) <= self.seq_len else self._fit(row, len(whole.ids))
+                if fitted is not None:
+                    found = True
+                    yield Example(row, fitted)
+        if not found:
+            counts = "".join(f"; {n:,} {FATES[fate]}" for fate, n in self.tally.counts.items())
+            raise StokerError(
+                f"No example is left of {self.files[0]}: it has {self.tally.rows:,} row(s){counts}."
+                f" Check data.source, data.target and train.seq_len ({self.seq_len:,})."
+            )
+
+    def place(self, row: Row) -> str:
+        return f"{row.file.name} {row.place}" if len(self.files) > 1 else row.place
+
+    def _usable_rows(self) -> Iterator[tuple[Row, list[Piece]]]:
+        for row in read_rows(self.files, self.data, "Checking rows"):
+            self.tally.rows += row.lines
+            try:
+                if row.problem:
+                    raise BadRow(row.problem)
+                if turns := self._answered_turns(row):
+                    yield row._replace(turns=turns), self.encoder.template.pieces(turns)
+            except BadRow as error:
+                refuse_unless_skipping(self.data, row.file, row.place, str(error))
+                self.tally.add("broken", self.place(row), row.lines)
+
+    def _answered_turns(self, row: Row) -> Sequence[Turn]:
+        answers = [at for at, turn in enumerate(row.turns) if turn.is_target]
+        if not answers or not all(row.turns[at].content.strip() for at in answers):
+            self.tally.add("empty_target", self.place(row))
+            return []
+        if answers[-1] + 1 < len(row.turns):
+            self.tally.add("unanswered", self.place(row))
+        if not any(turn.content.strip() for turn in row.turns[: answers[0]]):
+            self.tally.add("empty_source", self.place(row))
+        return row.turns[: answers[-1] + 1]
+
+    def _fit(self, row: Row, length: int) -> Encoded | None:
+        policy = self.data.too_long
+        if policy == "stop":
+            raise StokerError(
+                f"{row.file}, {row.place} has {length:,} tokens, and train.seq_len is "
+                f"{self.seq_len:,}. Raise that, or set data.too_long to cut_end, cut_start or drop."
+            )
+        if policy == "drop":
+            self.tally.add("too_long", self.place(row))
+            return None
+        encoded, lost = self.encoder.shortened(row.turns, self.seq_len, policy == "cut_start")
+        self.tally.add("long_target" if encoded is None else "shortened", self.place(row))
+        if lost and encoded is not None:
+            self.tally.add("lost_answers", self.place(row))
+        return encoded
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])

@@ -1,0 +1,171 @@
+"""Turns as tokens, and what becomes of a row that is too long."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.data.examples.rows import Turn
+from stoker.data.examples.templates import Piece, Template
+
+MOST_CHARS_A_TOKEN = 256
+MOST_TOKENS_A_CHARACTER = 4
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    trained: np.ndarray  # for each token, whether loss falls on it
+
+
+class _Run(NamedTuple):
+    """Text that is tokenised in one go, or a special token's id."""
+
+    content: str | int
+    trained: bool
+    is_source: bool = False
+
+
+class Encoder:
+    def __init__(self, template: Template) -> None:
+        self.template, self.tokenizer = template, template.tokenizer
+
+    def encode(self, turns: Sequence[Turn]) -> Encoded:
+        return self.encode_all([self.template.pieces(turns)])[0]
+
+    def prompt(self, question: str) -> list[int]:
+        return self.encode([Turn("user", question)]).ids.tolist() or [self.tokenizer.end_id]
+
+    def fitted_prompt(
+        self, turns: Sequence[Turn], most: int, cut_start: bool
+    ) -> tuple[list[int], bool]:
+        """The tokens that ask for an answer to the last turn, and whether any had to go."""
+        ids = self.encode(turns).ids.tolist() if turns else []
+        if len(ids) <= most:
+            return ids or [self.tokenizer.end_id], False
+        # The oldest exchanges go first, whichever end a source is cut at.
+        shortened = self._with_sources_cut(
+            self._fewer_exchanges(turns, most, True), most, cut_start
+        )
+        return ids[-most:] if shortened is None else shortened.ids.tolist(), True
+
+    def encode_all(self, rows: Sequence[Sequence[Piece]]) -> list[Encoded]:
+        runs = [list(self._runs(pieces, sources_apart=False)) for pieces in rows]
+        return [_joined(row, ids) for row, ids in zip(runs, self._ids(runs), strict=True)]
+
+    def shortened(
+        self, turns: Sequence[Turn], most: int, cut_start: bool
+    ) -> tuple[Encoded | None, int]:
+        """At `most` tokens, or None if the target leaves no room; and the answers that were lost.
+
+        A conversation first loses whole exchanges, since an answer makes no sense without its
+        question. Then the longest sources are cut.
+        """
+        fewer = self._fewer_exchanges(turns, most, cut_start)
+        lost = sum(turn.is_target for turn in turns) - sum(turn.is_target for turn in fewer)
+        return self._with_sources_cut(fewer, most, cut_start), lost
+
+    def _with_sources_cut(
+        self, turns: Sequence[Turn], most: int, cut_start: bool
+    ) -> Encoded | None:
+        pieces = self.template.pieces(turns)
+        if len(turns) > 2 and len((whole := self.encode_all([pieces])[0]).ids) <= most:
+            return whole
+        chars = most * MOST_CHARS_A_TOKEN
+        kept = slice(-chars, None) if cut_start else slice(chars)
+        pieces = [
+            Piece(text[kept], kind) if kind == "source" else Piece(text, kind)
+            for text, kind in pieces
+        ]
+        runs = list(self._runs(pieces, sources_apart=True))
+        (ids,) = self._ids([runs])
+        sources = [index for index, run in enumerate(runs) if run.is_source]
+        lengths = [len(ids[index]) for index in sources]
+        room = most - sum(map(len, ids)) + sum(lengths)
+        if room < len(sources):
+            return None
+        longest = _level(lengths, room)
+        for index in sources:
+            ids[index] = self._cut(ids[index], longest, cut_start)
+        return _joined(runs, ids)
+
+    def _fewer_exchanges(self, turns: Sequence[Turn], most: int, cut_start: bool) -> Sequence[Turn]:
+        system = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
+        ends = [at + 1 for at, turn in enumerate(turns[:-1]) if turn.is_target]
+        ends = [end for end in ends if turns[end].role == "user"]
+
+        def without(count: int) -> Sequence[Turn]:
+            if count == 0:
+                return turns
+            return [*system, *turns[ends[count - 1] :]] if cut_start else turns[: ends[-count]]
+
+        low, high = min(1, len(ends)), len(ends)
+        while low < high:
+            middle = (low + high) // 2
+            fits = len(self.encode(without(middle)).ids) <= most
+            low, high = (low, middle) if fits else (middle + 1, high)
+        return without(low)
+
+    def _cut(self, ids: list[int], count: int, cut_start: bool) -> list[int]:
+        """Between two characters, where that costs only a few tokens."""
+        if len(ids) <= count:
+            return ids
+        for size in range(count, max(count - MOST_TOKENS_A_CHARACTER, 0), -1):
+            kept = ids[-size:] if cut_start else ids[:size]
+            edge = (
+                self.tokenizer.decode(kept[:8])[:1]
+                if cut_start
+                else self.tokenizer.decode(kept[-8:])[-1:]
+            )
+            if edge != "\N{REPLACEMENT CHARACTER}":
+                break
+        return kept
+
+    def _runs(self, pieces: Sequence[Piece], sources_apart: bool) -> Iterator[_Run]:
+        """Text is parted only where a prompt would be: at special tokens, and before an answer."""
+        parts: list[_Run] = []
+        for text, kind in pieces:
+            trained = kind in ("target", "target_frame")
+            split = (
+                self.template.special.split(text) if kind in ("frame", "target_frame") else [text]
+            )
+            for number, part in enumerate(split):
+                content = self.tokenizer.special_ids[part] if number % 2 else part
+                parts += [_Run(content, trained, sources_apart and kind == "source")] * bool(part)
+        for (is_text, *role), alike in itertools.groupby(
+            parts, lambda run: (isinstance(run.content, str), run.trained, run.is_source)
+        ):
+            if is_text:
+                yield _Run("".join(str(run.content) for run in alike), *role)
+            else:
+                yield from alike
+
+    def _ids(self, rows: Sequence[Sequence[_Run]]) -> list[list[list[int]]]:
+        def texts(part: slice) -> list[str]:
+            return [r.content for runs in rows for r in runs[part] if isinstance(r.content, str)]
+
+        first = iter(self.tokenizer.encode_batch(texts(slice(1))))
+        later = iter(self.tokenizer.encode_inner(texts(slice(1, None))))
+        return [
+            [
+                [run.content] if isinstance(run.content, int) else next(later if at else first)
+                for at, run in enumerate(runs)
+            ]
+            for runs in rows
+        ]
+
+
+def _joined(runs: Sequence[_Run], ids: Sequence[list[int]]) -> Encoded:
+    tokens = np.fromiter(itertools.chain.from_iterable(ids), np.int64)
+    trained = np.repeat(np.array([run.trained for run in runs], bool), [len(each) for each in ids])
+    trained[:1] = False  # Nothing stands before it to predict it from.
+    return Encoded(tokens, trained)
+
+
+def _level(lengths: Sequence[int], room: int) -> int:
+    """The most tokens that each source may keep, for all to fit in `room`."""
+    for shorter, length in enumerate(sorted(lengths)):
+        if length * (len(lengths) - shorter) > room:
+            return room // (len(lengths) - shorter)
+        room -= length
+    return max(lengths, default=0)

@@ -1,0 +1,120 @@
+"""A run's examples: which of them train and which validate, and in what order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from stoker.config import DataSettings, Settings, fill
+from stoker.data.cache import Cache
+from stoker.data.examples.checking import RowChecker
+from stoker.data.examples.encoding import Encoder
+from stoker.data.examples.store import ExampleStore
+from stoker.data.examples.templates import default_chat_template, template_for
+from stoker.data.shuffle import derive_seed, permute
+from stoker.data.sources import find_files, require_paths
+from stoker.data.tokenizer import Tokenizer
+from stoker.data.tokenizer.base import Prompting
+from stoker.errors import StokerError
+
+HELD_OUT_SHARE, SMALL_SET_SHARE, ENOUGH_HELD_OUT, MOST_HELD_OUT = 0.02, 0.1, 64, 1000
+FOR_TEXT_ALONE = ("weights", "split", "mask_after_end")
+
+
+@dataclass
+class Selection:
+    """Some examples of a store, by their numbers in it."""
+
+    store: ExampleStore
+    numbers: np.ndarray
+
+    @classmethod
+    def whole(cls, store: ExampleStore) -> "Selection":
+        return cls(store, np.arange(len(store)))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def column(self, name: str) -> np.ndarray:
+        return self.store.rows[name][self.numbers]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.column("length").sum(dtype=np.int64))
+
+    def __getitem__(self, places: np.ndarray | slice) -> "Selection":
+        return Selection(self.store, self.numbers[places])
+
+    def shuffled(self, places: range, seed: int) -> "Selection":
+        """These places in an endless order, in which each epoch has each example once."""
+        epochs, within = np.divmod(np.array(places), len(self))
+        for epoch in np.unique(epochs).tolist():
+            mine = epochs == epoch
+            within[mine] = permute(within[mine], len(self), derive_seed(seed, "examples", epoch))
+        return self[within]
+
+    def thinned(self, most_tokens: int) -> "Selection":
+        count = min(len(self), -(-len(self) * most_tokens // max(self.tokens, 1)))
+        return self[np.arange(count) * len(self) // max(count, 1)]
+
+
+@dataclass
+class ExampleSet:
+    tokenizer: Tokenizer
+    encoder: Encoder
+    training: Selection
+    validation: Selection
+
+    @property
+    def stores(self) -> list[ExampleStore]:
+        return [self.training.store]
+
+    @property
+    def has_own_validation(self) -> bool:
+        return self.validation.store is not self.training.store
+
+    def identity(self) -> dict[str, object]:
+        separate = [self.validation.store.fingerprint] * self.has_own_validation
+        return {"training": [self.training.store.fingerprint], "validation": separate}
+
+
+def address_as(tokenizer: Tokenizer, data: DataSettings) -> None:
+    """Records in the tokenizer how prompts are to be framed from now on."""
+    fill(data, separator=tokenizer.prompting.separator)
+    # A shell makes it hard to type the real thing.
+    separator = data.separator.replace("\\n", "\n").replace("\\t", "\t")
+    tokenizer.prompting = Prompting(data.format, separator)
+    if data.format == "chat" and not tokenizer.chat_template:
+        tokenizer.chat_template = default_chat_template(tokenizer)
+
+
+def open_examples(settings: Settings, tokenizer: Tokenizer, cache: Cache) -> ExampleSet:
+    data = settings.data
+    for name in FOR_TEXT_ALONE:
+        if getattr(data, name):
+            raise StokerError(f"data.{name} is for plain text, and not for pairs or chats.")
+    encoder = Encoder(template_for(tokenizer))
+
+    def checked(files: Sequence[Path]) -> Selection:
+        checker = RowChecker(files, data, encoder, settings.train.seq_len)
+        return Selection.whole(cache.examples(checker))
+
+    # Both are looked for first, so that a misspelled name does not wait for the tokenising.
+    files, eval_files = find_files(require_paths(data.path)), find_files(data.eval_path or [])
+    everything = checked(files)
+    if eval_files:
+        return ExampleSet(tokenizer, encoder, everything, checked(eval_files))
+    held = _held_out(everything.column("source_hash"))
+    held &= settings.eval.tokens != 0
+    return ExampleSet(tokenizer, encoder, everything[~held], everything[held])
+
+
+def _held_out(hashes: np.ndarray) -> np.ndarray:
+    """The sources of lowest hash. Rows that share a source stay on one side."""
+    count = len(hashes)
+    wanted = max(HELD_OUT_SHARE * count, min(SMALL_SET_SHARE * count, ENOUGH_HELD_OUT), 1)
+    wanted = min(wanted, MOST_HELD_OUT)
+    _, group, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    sizes[sizes > min(2 * wanted, count / 2)] = 0
+    return ((sizes > 0) & (np.cumsum(sizes) - sizes < wanted))[group]

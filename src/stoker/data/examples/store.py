@@ -1,0 +1,86 @@
+"""Examples on disk: a token store with one example a document, and a loss mask beside it."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from stoker import files
+from stoker.data import indexed
+from stoker.data.examples.checking import RowChecker, Tally
+from stoker.data.examples.encoding import Encoded
+from stoker.data.store import store_file
+from stoker.errors import StokerError, require_version
+
+EXAMPLES_FORMAT, EXAMPLES_VERSION = "stoker-examples", 1
+EXAMPLE_ROW = np.dtype(
+    [
+        ("source_hash", "<u8"),
+        ("row_hash", "<u8"),
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("file", "<i4"),
+        ("line", "<i8"),
+    ]
+)
+
+
+class ExampleStore:
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        self.index = indexed.IndexedTokens(prefix)
+        info = files.read_json(path := store_file(prefix, "json"))
+        require_version(info.get("version"), EXAMPLES_VERSION, path)
+        self.fingerprint: str = info["fingerprint"]
+        self.file_names: list[str] = info["files"]
+        self.tally = Tally(**info["tally"])
+        mask, rows = store_file(prefix, "mask"), store_file(prefix, "rows")
+        sizes = len(self.index.tokens), len(self.index) * EXAMPLE_ROW.itemsize
+        if (mask.stat().st_size, rows.stat().st_size) != sizes:
+            raise StokerError(f"{mask} or {rows} is truncated.")
+        self._mask = np.asarray(np.memmap(mask, bool, "r"))
+        self.rows = np.asarray(np.memmap(rows, EXAMPLE_ROW, "r"))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def read(self, number: int) -> Encoded:
+        span = slice(self.index.start(number), self.index.start(number + 1))
+        return Encoded(self.index.tokens[span].astype(np.int64), self._mask[span])
+
+    def place(self, number: int) -> str:
+        row = self.rows[number]
+        name = f"{self.file_names[row['file']]} " * (len(self.file_names) > 1)
+        return f"{name}line {row['line']}"
+
+
+def write_examples(checker: RowChecker, prefix: Path) -> ExampleStore:
+    dtype = indexed.token_dtype(checker.encoder.tokenizer.vocab_size)
+    numbers = {file: number for number, file in enumerate(checker.files)}
+    digest = hashlib.sha256()
+    with indexed.building_store(prefix, "json", "mask", "rows") as partial:
+        with (
+            partial["bin"].open("wb") as tokens,
+            partial["mask"].open("wb") as mask,
+            partial["rows"].open("wb") as rows,
+        ):
+            for example in checker.examples():
+                ids, trained = example.encoded
+                for file, content in (tokens, ids.astype(dtype)), (mask, trained):
+                    file.write(content.data)
+                    digest.update(content.data)
+                place = numbers[example.row.file], int(example.row.place.split()[1])
+                row = example.source_hash, example.row_hash, len(ids), trained.sum(), *place
+                rows.write(np.array(row, EXAMPLE_ROW).tobytes())
+        indexed.write_index(partial["idx"], dtype, partial["rows"], EXAMPLE_ROW)
+        info = {
+            "format": EXAMPLES_FORMAT,
+            "version": EXAMPLES_VERSION,
+            "fingerprint": digest.hexdigest()[:32],
+            "files": [file.name for file in checker.files],
+            "tally": asdict(checker.tally),
+        }
+        partial["json"].write_text(json.dumps(info) + "\n")
+    return ExampleStore(prefix)
