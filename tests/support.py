@@ -37,3 +37,10 @@ def snapshot(folder):
 def events(run, kind):
     rows = map(json.loads, (run / "events.jsonl").read_text().splitlines())
     return [row for row in rows if row["event"] == kind]
+
+
+def tune_words(base, data, out, changes=None):
+    """The same for fine-tuning."""
+    from_base = dict.fromkeys(["tokenizer.vocab_size", "model.layers", "model.width"])
+    settings = from_base | {"model.init_from": base} | (changes or {})
+    return ["finetune", *train_words(data, out, settings)[1:]]

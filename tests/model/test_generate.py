@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from stoker.model.generate import Sampling, generate
+from stoker.model.generate import Sampling, generate, generate_greedily
 
 GREEDY = Sampling(temperature=0)
 
@@ -43,3 +43,12 @@ def test_generation_goes_past_a_full_position_table(decoder, arch):
     tokens = [1, *generate(model, [1], 30, GREEDY)]
     assert len(tokens) == 31
     assert tokens[9] == model(torch.tensor([tokens[5:9]]))[0, -1].argmax()
+
+
+@pytest.mark.parametrize("arch", ["qwen3", "pangu"])
+def test_a_batch_answers_as_each_prompt_does_alone(decoder, arch):
+    model, prompts = decoder(arch=arch), [[1, 2, 3, 4, 5, 6], [7], [8, 9, 10]]
+    alone = [list(generate(model, prompt, 12, GREEDY)) for prompt in prompts]
+    stop = alone[0][3]
+    expected = [each[: each.index(stop) + 1] if stop in each else each for each in alone]
+    assert generate_greedily(model, prompts, 12, [stop]) == expected

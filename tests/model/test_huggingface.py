@@ -1,12 +1,14 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from stoker.errors import StokerError
 from stoker.model.huggingface import write_stock_model
 from stoker.model.stock import stock_family
 from stoker.train.trained import open_trained
 
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
 BIASES = {"qkv_bias": True, "output_bias": True}
 
 
@@ -34,6 +36,53 @@ def test_transformers_gives_our_logits_and_we_read_it_back(
     theirs.save_pretrained(tmp_path / "sharded", max_shard_size="30KB")
     for folder in (tmp_path, tmp_path / "sharded"):
         assert_close(open_trained(str(folder)).model(tokens), model(tokens))
+
+
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [
+        ("qwen2", {"rope_type": "default"}),
+        ("qwen3", {"rope_type": "default"}),
+        ("llama", {"rope_type": "linear", "factor": 4.0}),
+        ("llama", {"rope_type": "dynamic", "factor": 4.0}),
+        (
+            "llama",
+            {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | STRETCH,
+        ),
+        ("qwen3", {"rope_type": "yarn"} | STRETCH),
+        ("qwen2", {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5} | STRETCH),
+    ],
+)
+@torch.no_grad()
+def test_a_model_made_by_transformers_comes_in_and_goes_out(tmp_path, family, rope):
+    theirs, tokens = made_by_transformers(tmp_path, family, rope), torch.randint(97, (2, 150))
+    ours = open_trained(str(tmp_path)).model
+    assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
+    (tmp_path / "out").mkdir()
+    write_stock_model(ours, family, tmp_path / "out", None, [0])
+    assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, theirs(tokens).logits
+    )
+
+
+def test_a_rope_option_that_we_cannot_reproduce_is_refused_by_name(tmp_path):
+    made_by_transformers(
+        tmp_path, "llama", {"rope_type": "yarn", "attention_factor": 2.0} | STRETCH
+    )
+    with pytest.raises(StokerError, match="attention_factor=2"):
+        open_trained(str(tmp_path))
+
+
+def made_by_transformers(folder, family, rope):
+    shape = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 97}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
+    config = AutoConfig.for_model(family, **shape, rope_parameters=rope | {"rope_theta": 500.0})
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import metric, train_words
+from support import metric, train_words, tune_words
 
 from stoker.cli import main
 
@@ -32,6 +32,8 @@ LAYOUTS = {
     "sharded-tensor": (4, {"parallel.tensor": 2, "parallel.shard": True}),
     "replicated-tensor": (4, {"parallel.tensor": 2}),
 }
+TUNINGS = {"full": {}, "lora": {"lora.rank": 3, "optim.lr": 0.01}}
+TUNED_IN = ["sharded-tensor", "replicated-tensor"]
 GRID = LAYOUTS["sharded-tensor"][1]
 
 pytestmark = pytest.mark.xdist_group("layouts")
@@ -62,6 +64,15 @@ def runs(corpus, torchrun, tmp_path_factory):
     continued = {"model.init_from": root / "exported", "tokenizer.vocab_size": None}
     assert main(train_words(corpus, root / "continued", continued)) == 0
     jobs[4].append(train_words(corpus, root / "continued-grid", continued | GRID))
+    texts = [json.loads(line)["text"] for line in corpus.read_text("utf-8").splitlines()[:60]]
+    pairs = root / "pairs.json"
+    pairs.write_text(json.dumps([{"source": text[8:], "target": text[:8]} for text in texts]))
+    for name, settings in TUNINGS.items():
+        settings = settings | {"train.steps": 5, "train.batch_size": 7}
+        assert main(tune_words(root / "adamw", pairs, root / name, settings)) == 0
+        for layout in TUNED_IN:
+            changes = settings | LAYOUTS[layout][1] | ONLY_IN_PARALLEL
+            jobs[4].append(tune_words(root / "adamw", pairs, root / f"{name}-{layout}", changes))
     for ranks, commands in jobs.items():
         torchrun(ranks, *commands)
     return root
@@ -73,6 +84,12 @@ def assert_same_curve(run, reference, tolerance):
         expected_steps, expected = zip(*metric(reference, name), strict=True)
         assert steps == expected_steps
         assert values == pytest.approx(expected, abs=tolerance * (10 if name == "grad_norm" else 1))
+
+
+@pytest.mark.parametrize("layout", TUNED_IN)
+@pytest.mark.parametrize("tuning", TUNINGS)
+def test_fine_tuning_follows_one_process(runs, tuning, layout):
+    assert_same_curve(runs / f"{tuning}-{layout}", runs / tuning, 1e-4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -71,7 +71,7 @@ class ChatTemplate(Template):
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
         self.source = tokenizer.chat_template or default_chat_template(tokenizer)
-        self._cues: dict[str, str] = {}
+        self._cues: dict[tuple[str, str], str] = {}
         try:
             self.pieces([Turn("user", "a"), Turn("assistant", "b")])
         except BadRow as error:
@@ -108,11 +108,13 @@ class ChatTemplate(Template):
         return Piece(self.tokenizer.end_token, "target_frame"), frame
 
     def _cue(self, before: Sequence[Turn], marks: str) -> str:
-        """What the template writes after a turn when it asks for an answer."""
-        if before[-1].role not in self._cues:
+        """What follows a turn's closing mark when the template asks for an answer."""
+        role, content = last = before[-1]
+        kind = role, content[len(content.rstrip()) :]
+        if kind not in self._cues:
             tail = self._render(before, marks, asking=True).rpartition(marks[1])[2]
-            self._cues[before[-1].role] = self._split_end(tail)[1] if before[-1].is_target else tail
-        return self._cues[before[-1].role]
+            self._cues[kind] = self._split_end(tail)[1] if last.is_target else tail
+        return self._cues[kind]
 
     def _render(self, turns: Sequence[Turn], marks: str, asking: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
