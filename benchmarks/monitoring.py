@@ -1,9 +1,5 @@
-"""The monitor's share of step time. docs/performance.md explains the method.
+"""The monitor's share of step time."""
 
-python benchmarks/monitoring.py CORPUS
-"""
-
-import argparse
 import contextlib
 import io
 import json
@@ -49,10 +45,8 @@ def time_the_monitor():
     RecordWriter.write = timed(RecordWriter.write, time.thread_time)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus")
-    corpus = parser.parse_args().corpus
+def monitor(arguments):
+    corpus = arguments.corpora[0]
     time_the_monitor()
     with tempfile.TemporaryDirectory() as scratch:
         for number, (name, flags) in enumerate(CASES.items()):
@@ -65,7 +59,3 @@ def main():
             rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
             total = sum(STEP_TOKENS / row["tokens_per_s"] for row in rows if "tokens_per_s" in row)
             print(f"{name}: {sum(spent) / total:.2%} of {1000 * total / STEPS:.0f} ms a step")
-
-
-if __name__ == "__main__":
-    main()

@@ -18,6 +18,7 @@ from stoker.data.cache import Cache
 from stoker.data.examples import packing
 from stoker.data.examples.sets import address_as, open_examples
 from stoker.model.huggingface import stock_module_name
+from stoker.train.run_folder import RunFolder
 from stoker.train.trained import open_trained
 
 
@@ -117,6 +118,13 @@ def test_a_skipped_step_names_its_rows(stoker, base, pairs, tmp_path, monkeypatc
     stoker(*tune_words(base, pairs, tmp_path / "run", {"lora.rank": 2}))
     (skip,) = events(tmp_path / "run", "skip")
     assert (skip["step"], len(skip["rows"])) == (3, 8)
+
+
+@pytest.mark.parametrize(("changes", "name"), [({}, "muon"), ({"optim.lr": 1e-4}, "adamw")])
+def test_muon_carries_on_unless_a_rate_is_given(stoker, base, pairs, tmp_path, changes, name):
+    stoker(*tune_words(base, pairs, tmp_path / "run", changes | {"train.steps": 1}))
+    before, after = (RunFolder(run).settings().optim for run in (base, tmp_path / "run"))
+    assert (after.name, after.lr) == (name, changes.get("optim.lr", before.lr / 4))
 
 
 def test_a_rope_model_takes_a_longer_sequence_with_a_note(stoker, base, pairs, tmp_path):

@@ -12,6 +12,7 @@ MAX_EPOCHS = 4  # Repeats up to here are nearly as good as new text: Muennighoff
 MIN_STEPS = 1000
 FULL_RATE_BATCH_TOKENS = 1 << 17
 LONGEST_DEFAULT_SEQUENCE = 2048  # for a pretrained model, whose context may be a hundred times that
+CARRIED_RATE_SHARE = 0.25
 TUNING_EPOCHS, MOST_VALIDATION_TOKENS = 2, 1 << 18
 
 
@@ -83,6 +84,16 @@ def _complete_the_rest(settings: Settings, step_tokens: int, validation_tokens: 
     affordable = 4 * validation_tokens / step_tokens
     fill(settings.eval, every=_round_interval(max(min(train.steps / 20, 1000), affordable)))
     fill(settings.checkpoint, every=settings.eval.every)
+
+
+def carry_on_with_muon(settings: Settings, earlier: Settings) -> None:
+    """Muon leaves weights so large that AdamW's rates for fine-tuning hardly move them."""
+    optim = settings.optim
+    is_chosen = optim.name or optim.lr is not None or settings.lora.rank or earlier.lora.rank
+    if earlier.optim.name == "muon" and not is_chosen:
+        share = 1.0 if earlier.model.init_from else CARRIED_RATE_SHARE
+        rates = ("lr", "embedding_lr", "head_lr", "vector_lr")
+        fill(optim, name="muon", **{r: _rounded(share * getattr(earlier.optim, r)) for r in rates})
 
 
 def choose_optimizer(settings: Settings) -> None:

@@ -36,6 +36,8 @@ def new_settings(given: Mapping[str, Any]) -> tuple[Settings, Trained | None]:
     origin = open_trained(settings.model.init_from) if settings.model.init_from else None
     if origin is not None:
         _adopt_shape(settings, origin, given)
+    if origin is not None and origin.run_settings is not None:
+        recipe.carry_on_with_muon(settings, origin.run_settings)
     _check_lora(settings, given)
     # A mistake in these should not wait for the tokenising.
     trial = copy.deepcopy(settings)

@@ -1,0 +1,1 @@
+"""Stoker beside its peers. docs/performance.md explains the method."""

@@ -1,0 +1,48 @@
+"""Runs Stoker and its peers in turn, and prints each ratio with its range."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import monitoring, tools, training
+
+BENCHMARKS = {
+    each.__name__: each
+    for each in (
+        *(training.speed, training.memory, training.large, training.race, training.finetune),
+        *(tools.prepare, tools.start, tools.generation, tools.cli, monitoring.monitor),
+    )
+}
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument(
+    "corpora",
+    type=lambda text: Path(text).resolve(),
+    nargs="+",
+    help="`race` takes each; the rest the first.",
+)
+parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+parser.add_argument("--litgpt_python", metavar="EXE", help="An interpreter that has litgpt.")
+parser.add_argument(
+    "--pairs", nargs=3, metavar=("FILE", "SOURCE", "TARGET"), help="For `finetune`."
+)
+parser.add_argument(
+    "--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M"], help="For `generation`."
+)
+parser.add_argument("--repeats", type=int, default=3, help="Turns of each contender.")
+parser.add_argument("--eager", action="store_true", help="Leave out the compiled contenders.")
+parser.add_argument("--seconds", type=float, default=300, help="The peer's time in `race`.")
+parser.add_argument(
+    "--rates", type=float, nargs="+", default=[1e-3, 3e-3, 9e-3], help="The peers' rates in `race`."
+)
+arguments = parser.parse_args()
+sys.stdout.reconfigure(line_buffering=True)
+if not arguments.litgpt_python:
+    print("litgpt is left out: see --litgpt_python.")
+if arguments.pairs:
+    arguments.pairs[0] = Path(arguments.pairs[0]).resolve()
+with tempfile.TemporaryDirectory() as scratch:
+    arguments.scratch = Path(scratch)
+    for name in arguments.only:
+        BENCHMARKS[name](arguments)

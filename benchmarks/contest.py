@@ -1,0 +1,143 @@
+"""One model shape, tokenizer and order of data, and the processes that train on them."""
+
+import json
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from stoker import console
+from stoker.data.corpus import Corpus
+from stoker.model.stock import stock_config
+from stoker.parsing import checked
+from stoker.train.resolve import resolve
+from stoker.train.run_folder import RunFolder
+
+MODULES = {"Stoker": "ours", "Trainer": "trainer", "litgpt": "lit", "Stalled script": "stalled"}
+ROOT = Path(__file__).parents[1]
+MOST_TOKENS = 4_000_000
+
+
+class Contest:
+    def __init__(self, arguments, settings):
+        self.arguments = arguments
+        self.folder = Path(tempfile.mkdtemp(dir=arguments.scratch))
+        settings = {"data.cache": arguments.scratch / "cache"} | settings
+        settings = {name: str(value) for name, value in settings.items()}
+        self.flags = ["train", *(f"--{name}={value}" for name, value in settings.items())]
+        # Tokenises the corpus, which nobody is charged for.
+        with console.muted():
+            self.settings, data = resolve(checked(settings, ""), RunFolder(self.folder / "run"))
+        self.tokenizer_folder = self.folder / "tokenizer"
+        self.tokenizer_folder.mkdir()
+        data.tokenizer.save(self.tokenizer_folder)
+        self.has_examples = not isinstance(data, Corpus)
+        (self._write_examples if self.has_examples else self._write_rows)(data)
+        self.step_tokens = self.settings.train.batch_size * self.settings.train.seq_len
+
+    def _write_rows(self, corpus):
+        seq_len, (store,) = self.settings.train.seq_len, corpus.stores
+        order = corpus.shuffled(corpus.training, seq_len, 0)
+        np.save(self.folder / "train.npy", order.read(np.arange(MOST_TOKENS // seq_len)))
+        windows = corpus.fixed(
+            corpus.validation, seq_len, math.ceil(self.settings.eval.tokens / seq_len)
+        )
+        np.save(self.folder / "validation.npy", windows.read(np.arange(len(windows))))
+        padded = np.full((2048, seq_len + 1), -1)
+        for row, number in zip(
+            padded, np.random.default_rng(0).integers(len(store.index), size=2048), strict=True
+        ):
+            tokens = store.tokens[store.index.start(number) : store.index.start(number + 1)]
+            row[: len(tokens)] = tokens[: seq_len + 1]
+        np.save(self.folder / "padded.npy", padded)
+        self.share_not_padding = (padded >= 0).mean()
+
+    def _write_examples(self, examples):
+        rows = map(examples.training.store.read, examples.training.numbers)
+        rows = [
+            {"input_ids": ids.tolist(), "labels": np.where(trained, ids, -100).tolist()}
+            for ids, trained in rows
+        ]
+        (self.folder / "examples.json").write_text(json.dumps(rows))
+
+    def start(self, name, steps, lr=2e-3, seed=0):
+        """`name` is a key of MODULES, and may go on with `, compiled` or `, grouped`."""
+        model, train = self.settings.model, self.settings.train
+        trainer, *options = name.split(", ")
+        job = {
+            "folder": str(self.folder),
+            "flags": self.flags,
+            "shape": asdict(model),
+            "config": stock_config(model, model.arch),
+            "seq_len": train.seq_len,
+            "batch_size": train.batch_size,
+            "micro_batch_size": train.micro_batch_size or train.batch_size,
+            "examples": self.has_examples,
+            "compiled": "compiled" in options,
+            "grouped": "grouped" in options,
+        }
+        python = self.arguments.litgpt_python if trainer == "litgpt" else sys.executable
+        job |= {"steps": steps, "lr": lr, "seed": seed}
+        return Process([python, "-m", f"benchmarks.contenders.{MODULES[trainer]}", json.dumps(job)])
+
+    def in_turns(self, names, steps_a_turn, warm_up=2):
+        """Each one's steps, turn by turn. Short turns share out the machine's drift."""
+        processes, turns = {}, {name: [] for name in names}
+        for name in names:
+            # Far more steps than are taken, and yet too few for Stoker to start compiling.
+            processes[name] = self.start(
+                name, 10 * (warm_up + steps_a_turn * self.arguments.repeats)
+            )
+            processes[name].take(warm_up)
+        for _ in range(self.arguments.repeats):
+            for name, process in processes.items():
+                turns[name].append(process.take(steps_a_turn))
+        for process in processes.values():
+            process.close()
+        return turns
+
+    def to_the_end(self, name, steps, **recipe):
+        """The seconds of all steps, and the validation loss."""
+        process = self.start(name, steps, **recipe)
+        *taken, end = process.take(steps + 1)
+        process.close()
+        return sum(step["seconds"] for step in taken), end["loss"]
+
+
+class Process:
+    def __init__(self, command):
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        self.process, self.is_waiting = (
+            subprocess.Popen(command, cwd=ROOT, text=True, **pipes),
+            False,
+        )
+
+    def take(self, steps):
+        reports = []
+        for _ in range(steps):
+            if self.is_waiting:
+                print(file=self.process.stdin, flush=True)
+            if not (line := self.process.stdout.readline()):
+                self.log.seek(0)
+                sys.exit(f"{self.process.args[2]} failed:\n{self.log.read()[-3000:]}")
+            reports.append(json.loads(line))
+            self.is_waiting = True
+        return reports
+
+    def close(self):
+        self.process.communicate()
+        self.log.close()
+
+
+def mean_of(steps, key="seconds"):
+    return statistics.fmean(step[key] for step in steps)
+
+
+def spread(values, form=".2f"):
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

@@ -1,0 +1,188 @@
+"""Speed, memory, and time to a loss."""
+
+import math
+import statistics
+import time
+
+import numpy as np
+import torch
+
+from benchmarks.contest import Contest, mean_of, spread
+from stoker.train.timing import flops_per_token
+
+TINY = {"model.layers": 4, "model.width": 128, "train.seq_len": 256}
+EVERYONE = [
+    "Stoker",
+    "Stoker, compiled",
+    "Trainer",
+    "Trainer, compiled",
+    "litgpt",
+    "litgpt, compiled",
+]
+
+
+def _present(names, arguments):
+    names = [name for name in names if arguments.litgpt_python or "litgpt" not in name]
+    return [name for name in names if not (arguments.eager and "compiled" in name)]
+
+
+def _tiny(arguments, corpus, vocab_size, batch_size):
+    settings = {"data.path": corpus, "tokenizer.vocab_size": vocab_size, "eval.tokens": 65_536}
+    return Contest(arguments, TINY | settings | {"train.batch_size": batch_size})
+
+
+def _show(seconds, work, unit, turns):
+    """`seconds` has each contender's time for a step in each turn, and `work` what a step does."""
+    ours = [work["Stoker"] / each for each in seconds["Stoker"]]
+    peaks = {name: turns[name][-1][-1]["peak_bytes"] for name in turns}
+    for name in seconds:
+        speeds = [work[name] / each for each in seconds[name]]
+        line = f"  {name:18}{spread(speeds, ',.0f' if min(speeds) > 50 else '.1f')} {unit}/s"
+        line += f", {peaks[name] / 1e9:.2f} GB"
+        if name != "Stoker":
+            line += (
+                f"; Stoker is {spread([a / b for a, b in zip(ours, speeds, strict=True)])}x as fast"
+            )
+            line += f" in {peaks['Stoker'] / peaks[name]:.2f}x the memory"
+        print(line)
+
+
+def _compare(contest, names, steps_a_turn, warm_up=2):
+    turns = contest.in_turns(_present(names, contest.arguments), steps_a_turn, warm_up)
+    seconds = {name: list(map(mean_of, turns[name])) for name in turns}
+    work = dict.fromkeys(turns, contest.step_tokens) | {
+        "Stalled script": contest.step_tokens * contest.share_not_padding
+    }
+    _show(seconds, work, "tokens", turns)
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+def speed(arguments):
+    for vocab_size, batch_size, steps in (8192, 8, 8), (50_304, 16, 1):
+        print(f"4 x 128, vocabulary {vocab_size:,}, {batch_size} x 256 tokens a step")
+        contest = _tiny(arguments, arguments.corpora[0], vocab_size, batch_size)
+        _compare(contest, [*EVERYONE, "Stalled script"], steps)
+
+
+def memory(arguments):
+    print("4 x 128, vocabulary 150,016, 16 x 256 tokens a step")
+    settings = {"data.path": arguments.corpora[0], "tokenizer.vocab_size": 8192}
+    settings |= {"model.vocab_size": 150_016, "train.batch_size": 16}
+    _compare(Contest(arguments, TINY | settings), ["Stoker", "Trainer"], 1, warm_up=1)
+
+
+def best_matrix_product():
+    """FLOP/s: the best of several sizes and tries, in PyTorch and on a CPU also in NumPy."""
+    on_gpu, best = torch.cuda.is_available(), 0.0
+    for size in (4096, 8192) if on_gpu else (1024, 2048):
+        matrix = torch.randn(size, size)
+        for each in [matrix.cuda().bfloat16()] if on_gpu else [matrix, np.array(matrix.numpy())]:
+            for _ in range(8):
+                began = time.perf_counter()
+                float((each @ each)[0, 0])
+                best = max(best, 2 * size**3 / (time.perf_counter() - began))
+    return best
+
+
+def large(arguments):
+    """A CPU takes minutes for a step, so only Stoker's is taken whole. See the docs."""
+    settings = {"data.path": arguments.corpora[0], "model.preset": "gpt2-124m"}
+    settings |= {"tokenizer.vocab_size": 8192, "model.vocab_size": 50_257, "train.seq_len": 1024}
+    print("gpt2-124m, 32 x 1024 tokens a step: 16 times the passes over 2 x 1024, and one update")
+    contest = Contest(arguments, settings | {"train.batch_size": 2, "train.micro_batch_size": 1})
+    names = ["Stoker", "Trainer", "litgpt", "litgpt, compiled", "Stalled script"]
+    turns = contest.in_turns(_present(names, arguments), 1, warm_up=1)
+    seconds = {
+        name: [16 * mean_of(turn) - 15 * mean_of(turn, "optimizer_seconds") for turn in turns[name]]
+        for name in turns
+    }
+    _show(
+        seconds,
+        dict.fromkeys(turns, 32_768) | {"Stalled script": 32_768 * contest.share_not_padding},
+        "tokens",
+        turns,
+    )
+
+    contest, limit = Contest(arguments, settings | {"train.batch_size": 32}), best_matrix_product()
+    process = contest.start("Stoker", 10)
+    (step,) = process.take(1)
+    process.close()
+    limit = max(limit, best_matrix_product())
+    flops = flops_per_token(contest.settings) * contest.step_tokens / step["seconds"]
+    print(
+        f"  One whole step of Stoker: {step['seconds']:.0f} s ({step['optimizer_seconds']:.1f} s "
+        f"in the optimizer), {contest.step_tokens / step['seconds']:.0f} tokens/s, "
+        f"{flops / 1e9:.0f} GFLOP/s: {flops / limit:.0%} of the best matrix product's "
+        f"{limit / 1e9:.0f}"
+    )
+
+
+def race(arguments):
+    print(
+        f"Time to the best peer's validation loss after {arguments.seconds:g} s; 4 x 128, 8 x 256"
+    )
+    step_seconds = None
+    for corpus in arguments.corpora:
+        contest = _tiny(arguments, corpus, 8192, 8)
+        step_seconds = step_seconds or _compare(
+            contest, [n for n in EVERYONE if n != "Stoker, compiled"], 8
+        )
+        print(corpus.name)
+        name, lr = _best_peer(contest, step_seconds, arguments)
+        steps = round(arguments.seconds / step_seconds[name])
+        _, bar = contest.to_the_end(name, steps, lr=lr)
+        print(f"  {name} at {lr:g}, {steps} steps: {bar:.3f}")
+        ours = _fewest_steps(contest, bar, round(steps / 4), arguments.repeats)
+        sooner = arguments.seconds / (ours * step_seconds["Stoker"])
+        print(f"  Stoker is past it in {ours} steps with every seed: {sooner:.1f}x sooner")
+
+
+def _best_peer(contest, step_seconds, arguments):
+    """Each peer in its faster mode, at each rate, for a sixth of the time."""
+    losses = {}
+    for peer in _present(["Trainer", "litgpt"], arguments):
+        name = min((name for name in step_seconds if name.startswith(peer)), key=step_seconds.get)
+        steps = math.ceil(arguments.seconds / 6 / step_seconds[name])
+        for lr in arguments.rates:
+            _, losses[name, lr] = contest.to_the_end(name, steps, lr=lr)
+            print(f"  Trial of {name} at {lr:g}, {steps} steps: {losses[name, lr]:.3f}")
+    return min(losses, key=losses.get)
+
+
+def _fewest_steps(contest, bar, steps, seeds):
+    """Each try is a whole run with its own schedule, as the peer's is."""
+
+    def passes(steps, seed):
+        seconds, loss = contest.to_the_end("Stoker", steps, seed=seed)
+        print(f"  Stoker, seed {seed}, {steps} steps in {seconds:.0f} s: {loss:.3f}")
+        return loss <= bar
+
+    known = {}
+    while passes(steps, 0):
+        known[steps], steps = 1, int(steps / 1.2)
+    steps = min(known, default=math.ceil(steps * 1.2))
+    while not all(passes(steps, seed) for seed in range(known.get(steps, 0), seeds)):
+        steps = math.ceil(steps * 1.1)
+    return steps
+
+
+def finetune(arguments):
+    if not arguments.pairs:
+        return
+    print("Fine-tuning, 4 x 128, vocabulary 8,192, 8 examples of at most 512 tokens a step")
+    tokenizer = _tiny(arguments, arguments.corpora[0], 8192, 8).tokenizer_folder
+    path, source, target = arguments.pairs
+    settings = {"data.path": path, "data.source": source, "data.target": target}
+    settings |= {"tokenizer.path": tokenizer, "train.seq_len": 512, "train.batch_size": 8}
+    contest = Contest(arguments, TINY | settings | {"optim.name": "adamw"})
+    # Length grouping sorts 50 batches at a time, so only a multiple of 50 is a fair sample.
+    turns = contest.in_turns(
+        ["Stoker", "Trainer", "Trainer, grouped"], -(-50 // arguments.repeats), 1
+    )
+    seconds = {name: list(map(mean_of, turns[name])) for name in turns}
+    _show(seconds, dict.fromkeys(turns, 8), "examples", turns)
+    totals = {name: sum(each) for name, each in seconds.items()}
+    print(
+        "  Over all turns: "
+        + ", ".join(f"{totals[name] / totals['Stoker']:.2f}x {name}" for name in list(totals)[1:])
+    )
