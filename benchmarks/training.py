@@ -71,17 +71,22 @@ def memory(arguments):
     _compare(Contest(arguments, TINY | settings), ["Stoker", "Trainer"], 1, warm_up=1)
 
 
-def best_matrix_product():
-    """FLOP/s: the best of several sizes and tries, in PyTorch and on a CPU also in NumPy."""
-    on_gpu, best = torch.cuda.is_available(), 0.0
+def matrix_product_speeds():
+    """FLOP/s of the fastest product seen, and of the fastest kind over three seconds on end.
+
+    The kinds are two sizes, in PyTorch and on a CPU also in NumPy.
+    """
+    on_gpu, fastest, sustained = torch.cuda.is_available(), 0.0, 0.0
     for size in (4096, 8192) if on_gpu else (1024, 2048):
         matrix = torch.randn(size, size)
-        for each in [matrix.cuda().bfloat16()] if on_gpu else [matrix, np.array(matrix.numpy())]:
-            for _ in range(8):
-                began = time.perf_counter()
+        for each in [matrix.cuda().bfloat16()] if on_gpu else [matrix, matrix.numpy()]:
+            times = [time.perf_counter()]
+            while times[-1] - times[0] < 3:
                 float((each @ each)[0, 0])
-                best = max(best, 2 * size**3 / (time.perf_counter() - began))
-    return best
+                times.append(time.perf_counter())
+            fastest = max(fastest, 2 * size**3 / np.diff(times).min())
+            sustained = max(sustained, 2 * size**3 / np.diff(times).mean())
+    return np.array([fastest, sustained])
 
 
 def large(arguments):
@@ -103,17 +108,20 @@ def large(arguments):
         turns,
     )
 
-    contest, limit = Contest(arguments, settings | {"train.batch_size": 32}), best_matrix_product()
+    contest, before = (
+        Contest(arguments, settings | {"train.batch_size": 32}),
+        matrix_product_speeds(),
+    )
     process = contest.start("Stoker", 10)
     (step,) = process.take(1)
     process.close()
-    limit = max(limit, best_matrix_product())
-    flops = flops_per_token(contest.settings) * contest.step_tokens / step["seconds"]
+    fastest, sustained = np.maximum(before, matrix_product_speeds()) / 1e9
+    ours = flops_per_token(contest.settings) * contest.step_tokens / step["seconds"] / 1e9
     print(
-        f"  One whole step of Stoker: {step['seconds']:.0f} s ({step['optimizer_seconds']:.1f} s "
-        f"in the optimizer), {contest.step_tokens / step['seconds']:.0f} tokens/s, "
-        f"{flops / 1e9:.0f} GFLOP/s: {flops / limit:.0%} of the best matrix product's "
-        f"{limit / 1e9:.0f}"
+        f"  One whole step of Stoker: {step['seconds']:.0f} s, {step['optimizer_seconds']:.1f} of "
+        f"them in the optimizer; {contest.step_tokens / step['seconds']:.0f} tokens/s\n"
+        f"  {ours:.0f} GFLOP/s: {ours / fastest:.0%} of the fastest matrix product ({fastest:.0f}), "
+        f"{ours / sustained:.0%} of the fastest sustained one ({sustained:.0f})"
     )
 
 

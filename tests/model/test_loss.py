@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from stoker.model.loss import chunked_cross_entropy
+from stoker.model.loss import chunked_cross_entropy, compiled_chunk_loss
 
 
 def leaves():
@@ -20,6 +20,17 @@ def test_loss_and_gradients_equal_cross_entropy(chunk_rows, scale):
     theirs = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     assert_close(ours, theirs)
     assert_close(*(torch.autograd.grad(scale * x, (hidden, weight)) for x in (ours, theirs)))
+
+
+@pytest.mark.slow
+def test_the_compiled_loss_is_the_same_and_compiles_once():
+    hidden, weight, targets = leaves()
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        ours = chunked_cross_entropy(hidden, weight, targets, 7, compiled_chunk_loss())
+    theirs = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(x, (hidden, weight)) for x in (ours, theirs)))
 
 
 def test_autocast_keeps_loss_and_gradients_in_fp32():

@@ -42,8 +42,17 @@ def movement(kind):
 @pytest.mark.parametrize(("oracle", "tolerance"), [(PlainMuon, 1e-5), (torch.optim.Muon, 3e-3)])
 @pytest.mark.parametrize("batch_elements", [1, 512, 1 << 20])
 def test_muon_equals_its_references(monkeypatch, oracle, tolerance, batch_elements):
-    monkeypatch.setattr(muon, "MAX_BATCH_ELEMENTS", batch_elements)
+    monkeypatch.setattr(muon, "batch_elements", lambda on_cpu: batch_elements)
     assert_close(movement(muon.Muon), movement(oracle), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [1, 8, 64])
+def test_the_shortcut_for_wide_matrices_holds_at_any_rank(rank):
+    torch.manual_seed(0)
+    spectrum = torch.logspace(0, -5, rank)
+    matrices = (torch.randn(3, 64, rank) * spectrum) @ torch.randn(3, rank, 256)
+    exact = muon.orthogonalise(matrices.double(), torch.float64)
+    assert (muon.orthogonalise(matrices) - exact).norm() < 0.01 * exact.norm()
 
 
 def test_a_zero_gradient_gives_a_zero_update():

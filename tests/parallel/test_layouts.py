@@ -33,6 +33,7 @@ LAYOUTS = {
     "replicated-tensor": (4, {"parallel.tensor": 2}),
 }
 TUNINGS = {"full": {}, "lora": {"lora.rank": 3, "optim.lr": 0.01}}
+ROUNDED = ["muon", "pangu"]
 TUNED_IN = ["sharded-tensor", "replicated-tensor"]
 GRID = LAYOUTS["sharded-tensor"][1]
 
@@ -64,6 +65,9 @@ def runs(corpus, torchrun, tmp_path_factory):
     continued = {"model.init_from": root / "exported", "tokenizer.vocab_size": None}
     assert main(train_words(corpus, root / "continued", continued)) == 0
     jobs[4].append(train_words(corpus, root / "continued-grid", continued | GRID))
+    for model in ROUNDED:
+        changes = COMMON | MODELS[model] | LAYOUTS["sharded"][1] | {"train.precision": "bf16"}
+        jobs[2].append(train_words(corpus, root / f"{model}-bf16", changes))
     texts = [json.loads(line)["text"] for line in corpus.read_text("utf-8").splitlines()[:60]]
     pairs = root / "pairs.json"
     pairs.write_text(json.dumps([{"source": text[8:], "target": text[:8]} for text in texts]))
@@ -84,6 +88,11 @@ def assert_same_curve(run, reference, tolerance):
         expected_steps, expected = zip(*metric(reference, name), strict=True)
         assert steps == expected_steps
         assert values == pytest.approx(expected, abs=tolerance * (10 if name == "grad_norm" else 1))
+
+
+@pytest.mark.parametrize("model", ROUNDED)
+def test_blocks_gathered_in_bf16_follow_fp32(runs, model):
+    assert_same_curve(runs / f"{model}-bf16", runs / model, 0.03)
 
 
 @pytest.mark.parametrize("layout", TUNED_IN)

@@ -23,9 +23,20 @@ class Sampling:
             logits[logits < logits.topk(self.top_k).values[-1]] = -torch.inf
         shares = logits.softmax(-1)
         if self.top_p < 1:
-            ordered, order = shares.sort(descending=True)
-            shares[order[ordered.cumsum(-1) - ordered >= self.top_p]] = 0
+            # Only the likeliest need sorting: all the rest together hold less than 1 - top_p.
+            (likely,) = (shares > (1 - self.top_p) / len(shares)).nonzero(as_tuple=True)
+            ordered, order = shares[likely].sort(descending=True)
+            kept = likely[order[ordered.cumsum(-1) - ordered < self.top_p]]
+            shares = torch.zeros_like(shares).index_copy_(0, kept, shares[kept])
         return shares / shares.sum()
+
+    def draw(self, logits: Tensor, generator: torch.Generator) -> int:
+        if self.temperature == 0:
+            return int(logits.argmax())
+        # One random number, where `multinomial` would draw one for each token of the vocabulary.
+        below = self.probabilities(logits.cpu()).cumsum(-1)
+        chance = torch.rand((), dtype=below.dtype, generator=generator) * below[-1]
+        return int(torch.searchsorted(below, chance, right=True))
 
 
 @torch.no_grad()
@@ -50,11 +61,7 @@ def generate(
         if model.settings.has_position_table and caches[0].length + len(unseen) > context:
             unseen, caches = tokens[-max(context // 2, 1) :], [LayerCache() for _ in caches]
         logits = model.next_logits(torch.tensor([unseen], device=device), caches)
-        logits = logits[0, :vocab_size].cpu()
-        if sampling.temperature == 0:
-            token = int(logits.argmax())
-        else:
-            token = int(sampling.probabilities(logits).multinomial(1, generator=generator))
+        token = sampling.draw(logits[0, :vocab_size], generator)
         if token in stop_ids:
             return
         yield token

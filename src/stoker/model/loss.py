@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 # On CPU a chunk should stay in the cache, yet have enough rows to repay reading the head.
-CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 6_000_000, 512
+CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 1 << 22, (256, 512)
 GPU_CHUNK_LOGITS, GPU_MIN_ROWS = 1 << 28, 1024
 
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -19,17 +19,19 @@ class Head(nn.Module):
     def __init__(self, width: int, vocab_size: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
+        self.chunk_loss: ChunkLoss | None = None
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """Logits; or, given a target for each row of `hidden`, the summed cross-entropy."""
         if targets is None:
             return F.linear(hidden, self.weight)
-        return chunked_cross_entropy(hidden, self.weight, targets)
+        return chunked_cross_entropy(hidden, self.weight, targets, None, self.chunk_loss)
 
 
-def default_chunk_rows(vocab_size: int, on_cpu: bool) -> int:
+def default_chunk_rows(vocab_size: int, width: int, on_cpu: bool) -> int:
     if on_cpu:
-        return max(CPU_CHUNK_LOGITS // vocab_size, CPU_MIN_ROWS)
+        fewest, most = CPU_MIN_ROWS
+        return max(CPU_CHUNK_LOGITS // vocab_size, min(max(2 * width, fewest), most))
     return max(GPU_CHUNK_LOGITS // vocab_size, GPU_MIN_ROWS)
 
 
@@ -40,9 +42,9 @@ def chunked_cross_entropy(
     chunk_rows: int | None = None,
     loss_and_gradient: ChunkLoss | None = None,
 ) -> Tensor:
-    """`loss_and_gradient` is for a `weight` that holds only part of the vocabulary."""
+    """`loss_and_gradient` is for a compiled one, or a `weight` that is part of the vocabulary."""
     device = hidden.device.type
-    chunk_rows = chunk_rows or default_chunk_rows(len(weight), hidden.is_cpu)
+    chunk_rows = chunk_rows or default_chunk_rows(len(weight), weight.size(1), hidden.is_cpu)
     of_chunk = loss_and_gradient or _loss_and_gradient
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
@@ -69,25 +71,27 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         grad_weight = None
         if training and ctx.needs_input_grad[1]:
             grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-        weight = weight.to(dtype)
-        loss = hidden.new_zeros((), dtype=torch.float32)
         vocab_size = len(weight)
+        if weight.dtype != dtype:
+            # It is copied anyway, and tensor cores want every side of a product aligned.
+            weight = F.pad(weight.to(dtype), (0, 0, 0, _padded(vocab_size) - vocab_size))
+        loss = hidden.new_zeros((), dtype=torch.float32)
         scratch = weight.new_empty(min(chunk_rows, len(hidden)), _padded(vocab_size))
         for start in range(0, len(hidden), chunk_rows):
             chunk = slice(start, start + chunk_rows)
             rows = hidden[chunk].to(dtype)
             logits = scratch[: len(rows)]
-            torch.mm(rows, weight.T, out=logits[:, :vocab_size])
+            torch.mm(rows, weight.T, out=logits[:, : len(weight)])
             logits[:, vocab_size:] = -torch.inf
             chunk_loss, grad_logits = of_chunk(logits, targets[chunk, None])
             loss += chunk_loss
-            grad_logits = grad_logits[:, :vocab_size]
+            grad_logits = grad_logits[:, : len(weight)]
             if grad_hidden is not None:
                 grad_hidden[chunk] = grad_logits @ weight
             if grad_weight is not None and dtype == torch.float32:
-                grad_weight.addmm_(grad_logits.T, rows)
+                grad_weight.addmm_(grad_logits.T[:vocab_size], rows)
             elif grad_weight is not None:
-                grad_weight += grad_logits.T @ rows
+                grad_weight += (grad_logits.T @ rows)[:vocab_size]
         ctx.gradients = grad_hidden, grad_weight
         return loss
 
@@ -114,3 +118,23 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
     loss = (below_top - shares.amax(1, keepdim=True).log()).sum()
     shares.scatter_add_(1, targets, torch.full_like(below_top, -1))
     return loss, shares.to(logits.dtype)
+
+
+def compiled_chunk_loss() -> ChunkLoss:
+    """One kernel that never stores the logits in fp32."""
+
+    def pure(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.float()
+        log_total = scores.logsumexp(1, keepdim=True)
+        is_target = torch.arange(scores.size(1), device=scores.device) == targets
+        gradient = (scores - log_total).exp() - is_target.float()
+        return (log_total - scores.gather(1, targets)).sum(), gradient.to(logits.dtype)
+
+    kernel = torch.compile(pure, fullgraph=True)
+
+    def for_any_rows(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        for each in (logits, targets):
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        return kernel(logits, targets)
+
+    return for_any_rows

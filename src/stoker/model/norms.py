@@ -6,8 +6,16 @@ from stoker.config import ModelSettings
 
 
 def make_norm(settings: ModelSettings) -> nn.Module:
-    kind = RMSNorm if settings.norm == "rms" else nn.LayerNorm
+    kind = RMSNorm if settings.norm == "rms" else LayerNorm
     return kind(settings.width, eps=settings.norm_eps)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # Sharding may hand the gains over in 16 bits.
+        return torch.layer_norm(
+            x, self.weight.shape, self.weight.float(), self.bias.float(), self.eps
+        )
 
 
 class RMSNorm(nn.Module):
@@ -18,7 +26,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            return _CpuRMSNorm.apply(x.float(), self.weight, self.eps).to(x.dtype)
+            return _CpuRMSNorm.apply(x.float(), self.weight.float(), self.eps).to(x.dtype)
         return torch.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(
             x.dtype
         )

@@ -13,7 +13,12 @@ from stoker.sharding import local, part_of, rank_and_size, whole
 
 # Keller Jordan's quintic: five rounds bring most singular values within 0.7 to 1.2.
 NEWTON_SCHULZ, ROUNDS = (3.4445, -4.7750, 2.0315), 5
-MAX_BATCH_ELEMENTS = 1 << 26
+WIDE = 2  # Columns a row from which `_whitening` takes fewer operations.
+
+
+def batch_elements(on_cpu: bool) -> int:
+    """On a CPU, larger temporaries would be fresh pages from the kernel at every round."""
+    return 1 << 22 if on_cpu else 1 << 26
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -22,10 +27,30 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices
     x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-12)).to(dtype)
+    if dtype == torch.float32 and x.size(2) >= WIDE * x.size(1):
+        x = _whitening(x @ x.mT) @ x
+        return x.mT if tall else x
     for _ in range(ROUNDS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def _whitening(gram: Tensor) -> Tensor:
+    """The same rounds as one factor, worked out on the small side alone. bf16 is too coarse."""
+    a, b, c = NEWTON_SCHULZ
+
+    def factor_for(gram: Tensor) -> Tensor:
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        return factor
+
+    product = factor = factor_for(gram)
+    for _ in range(ROUNDS - 1):
+        gram = factor @ gram @ factor
+        factor = factor_for(gram)
+        product = factor @ product
+    return product
 
 
 class Muon(torch.optim.Optimizer):
@@ -57,9 +82,9 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_lerp_(gradients, averages, momentum)
         rows, columns = weights[0].shape
         size = lr * math.sqrt(max(1, rows / columns))
+        if decay:
+            torch._foreach_mul_([local(weight) for weight in weights], 1 - lr * decay)
         for weight, update in zip(weights, self._orthogonalised(weights), strict=True):
-            if decay:
-                local(weight).mul_(1 - lr * decay)
             local(weight).sub_(part_of(update, weight), alpha=size)
 
     def _orthogonalised(self, weights: list[Any]) -> Iterator[Tensor]:
@@ -86,5 +111,5 @@ def _batches(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         if parameter.grad is not None:
             by_shape[parameter.shape].append(parameter)
     for shape, alike in by_shape.items():
-        size = max(MAX_BATCH_ELEMENTS // shape.numel(), 1) * ranks
+        size = max(batch_elements(alike[0].is_cpu) // shape.numel(), 1) * ranks
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

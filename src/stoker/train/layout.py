@@ -9,13 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.utils.checkpoint import checkpoint
 
 from stoker.config import ModelSettings, Settings
 from stoker.model.attention import DocumentLengths, Mask, document_block_mask, document_mask
 from stoker.model.decoder import Decoder, allocate, blank_decoder
 from stoker.model.lora import add_adapters
+from stoker.model.loss import Head, compiled_chunk_loss
 from stoker.sharding import local, own_squares, reduced
 from stoker.train.device import DTYPES, Compute
 from stoker.train.tensor_parallel import GAINS_ON_SOME_HEADS, apply_tensor_parallel, split_adapters
@@ -81,6 +87,9 @@ class Layout:
                 forward = torch.compile(forward, dynamic=self.settings.data.format != "text")
             block.forward = forward  # type: ignore[method-assign]
         if self.compute.compiled:
+            # On a CPU the compiled loss is the slower one.
+            if isinstance(model.head, Head) and self.compute.device.type == "cuda":
+                model.head.chunk_loss = compiled_chunk_loss()
             model.make_mask = self._mask_for_compiled_blocks()
         if self.sharded:
             self._shard(model)
@@ -106,9 +115,13 @@ class Layout:
         return fits and self.compute.device.type == "cuda"
 
     def _shard(self, model: Decoder) -> None:
+        # Blocks travel in the precision that they compute in, and their gradients add up in fp32.
+        dtype = DTYPES[self.compute.precision]
+        as_computed = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         # Embedding and head stay in the root's group, which tying needs.
         for module in (*model.all_blocks(), model):
-            sharded = fully_shard(module, mesh=self.mesh["data"])
+            policy = MixedPrecisionPolicy() if module is model else as_computed
+            sharded = fully_shard(module, mesh=self.mesh["data"], mp_policy=policy)
             # The loss is already divided by the global count of targets.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)

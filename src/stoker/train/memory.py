@@ -7,7 +7,7 @@ from stoker.config import Settings
 from stoker.model.lora import adapter_parameter_count
 from stoker.model.loss import default_chunk_rows
 from stoker.model.presets import block_parameter_count, parameter_count, table_parameter_count
-from stoker.optim.muon import MAX_BATCH_ELEMENTS
+from stoker.optim.muon import batch_elements
 from stoker.train.device import Compute
 from stoker.train.world import local_ranks
 
@@ -104,12 +104,14 @@ def estimate_memory(settings: Settings, machine: Machine, micro_batch_size: int)
     tokens = min(micro_batch_size, sequences_a_rank(settings, machine)) * settings.train.seq_len
 
     vocabulary = model.vocab_size // tensor
-    logits = min(default_chunk_rows(vocabulary, machine.is_cpu), tokens) * vocabulary
+    logits = min(default_chunk_rows(vocabulary, model.width, machine.is_cpu), tokens) * vocabulary
     scratch = logits * (4 if machine.value_bytes == 4 else 8)
     if not settings.lora.rank:
         scratch += 4 * vocabulary * model.width  # a table's fresh gradient, beside its summed one
     if settings.optim.name == "muon":
-        batch = min(MAX_BATCH_ELEMENTS, 2 * model.layers * model.width * model.ffn_width)
+        batch = min(
+            batch_elements(machine.is_cpu), 2 * model.layers * model.width * model.ffn_width
+        )
         scratch = max(scratch, 4 * 4 * batch)
     if machine.is_cpu and saves_left(settings) > 1:
         scratch = max(scratch, checkpoint_bytes(settings) // parts)  # saved in the background
