@@ -2,13 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# `make setup KEEP_TORCH=1` uses the packages of $(PYTHON), PyTorch among them, and adds the rest.
+TORCH_HOME := import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])
+OWN_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+
 .PHONY: setup demo test test-all lint lock
 
 setup: $(READY)
 
 $(READY): requirements.lock pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+ifdef KEEP_TORCH
+	$(PYTHON) -c '$(TORCH_HOME)' > "$$($(BIN)/python -c '$(OWN_PACKAGES)')/kept-torch.pth"
+	$(BIN)/python -m pip install --quiet -e '.[dev]'
+else
 	$(BIN)/python -m pip install --quiet -r requirements.lock
+endif
 	$(BIN)/python -m pip install --quiet --no-deps -e .
 	touch $@
 

@@ -120,7 +120,7 @@ def large(arguments):
     print(
         f"  One whole step of Stoker: {step['seconds']:.0f} s, {step['optimizer_seconds']:.1f} of "
         f"them in the optimizer; {contest.step_tokens / step['seconds']:.0f} tokens/s\n"
-        f"  {ours:.0f} GFLOP/s: {ours / fastest:.0%} of the fastest matrix product ({fastest:.0f}), "
+        f"  {ours:.0f} GFLOP/s: {ours / fastest:.0%} of the fastest product ({fastest:.0f}), "
         f"{ours / sustained:.0%} of the fastest sustained one ({sustained:.0f})"
     )
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+STORED = Path(__file__).with_name("stored")
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,6 +40,14 @@ def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "corpus.jsonl"
     path.write_text("".join(lines), encoding="utf-8")
     return path
+
+
+@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+def stored(request, tmp_path, monkeypatch):
+    """A copy of what one release stored, as the current folder."""
+    copy = shutil.copytree(STORED / request.param, tmp_path / "stored")
+    monkeypatch.chdir(copy)
+    return copy
 
 
 @pytest.fixture

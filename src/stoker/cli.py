@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stoker import __version__
+from stoker.container import follow_cpu_quota
 from stoker.errors import StokerError
 from stoker.integrations.megatron.dialect import ARCHS, VERSIONS
 from stoker.integrations.megatron.flags import add_flags as add_megatron_flags
@@ -181,6 +182,7 @@ def _doctor(parser: Parser) -> None:
         metavar="X",
         help="For a log: the corpus's, in nats a token.",
     )
+    parser.add_settings("data.encoding", from_file=False)
 
 
 def _split_after_script(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
@@ -207,6 +209,7 @@ def _report(parser: Parser) -> None:
         metavar="FILE.html",
         help="Default: report.html, inside a single run or else in the current folder.",
     )
+    parser.add_settings("data.encoding", from_file=False)
 
 
 VERBS: dict[str, Callable[[Parser], None]] = {
@@ -266,6 +269,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parse(verb, words)
+        if verb != "doctor":  # The user's script gets the environment as it is.
+            follow_cpu_quota()
         module = verb + "_" * keyword.iskeyword(verb)
         return importlib.import_module(f"stoker.commands.{module}").run(arguments) or 0
     except StokerError as error:

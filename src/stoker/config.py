@@ -50,7 +50,9 @@ class DataSettings:
 class TokenizerSettings:
     path: str | None = setting(None, "A tokenizer.json, folder, hub name or PanGu prefix.")
     merges: str | None = setting(None, "GPT-2's merges file; the path is then its vocab.json.")
-    vocab_size: int = setting(DERIVED, "Size of the byte-level BPE to train.", at_least=257)
+    vocab_size: int = setting(
+        DERIVED, "Size of the byte-level BPE to train.", at_least=257, at_most=1 << 21
+    )
     start_token: str | None = setting(None, "The start token.")
     end_token: str | None = setting(None, "The token that ends each document.")
     add_start: bool | None = setting(
@@ -68,7 +70,7 @@ class ModelSettings:
     arch: Arch = setting(DERIVED, "The family that supplies the settings below.")
     layers: int = setting(DERIVED, "Number of blocks.", at_least=1, at_most=1024)
     width: int = setting(DERIVED, "Width of the residual stream.", at_least=2, at_most=65536)
-    heads: int = setting(DERIVED, "Query heads.", at_least=1)
+    heads: int = setting(DERIVED, "Query heads.", at_least=1, at_most=65536)
     kv_heads: int = setting(DERIVED, "Key/value heads.", at_least=1)
     head_size: int = setting(DERIVED, "Width of one head.", at_least=1)
     ffn_width: int = setting(DERIVED, "Inner width of the MLP.", at_least=1)
@@ -107,7 +109,9 @@ Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
 @dataclass
 class LoraSettings:
-    rank: int = setting(0, "Train adapters of this rank, and freeze the model.", at_least=0)
+    rank: int = setting(
+        0, "Train adapters of this rank, and freeze the model.", at_least=0, at_most=4096
+    )
     alpha: float = setting(DERIVED, "Adapters are scaled by alpha / rank; twice the rank.", above=0)
     dropout: float = setting(0.0, "Dropout on the adapters' inputs.", at_least=0, below=1)
     targets: list[Projection] | None = setting(None, "The matrices to adapt; by default all.")
@@ -118,8 +122,12 @@ class TrainSettings:
     steps: int = setting(DERIVED, "Length of the run in steps.", at_least=1)
     tokens: int | None = setting(None, "Length of the run in tokens.", at_least=1)
     epochs: float | None = setting(None, "Length of the run in passes over the data.", above=0)
-    seq_len: int = setting(DERIVED, "Tokens in a sequence, or most in an example.", at_least=2)
-    batch_size: int = setting(DERIVED, "Sequences or examples a step, in all.", at_least=1)
+    seq_len: int = setting(
+        DERIVED, "Tokens in a sequence, or most in an example.", at_least=2, at_most=1 << 24
+    )
+    batch_size: int = setting(
+        DERIVED, "Sequences or examples a step, in all.", at_least=1, at_most=1 << 20
+    )
     micro_batch_size: int = setting(DERIVED, "Most sequences on a device at once.", at_least=1)
     seed: int = setting(0, "Seed of the weights, the data order and dropout.", at_least=0)
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "Where to compute.")

@@ -1,10 +1,12 @@
 """Writing to disk so that a crash leaves the old thing or the new one, never half of either."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,20 +30,35 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(partial: Path, path: Path) -> None:
-    for written in [*partial.rglob("*"), partial]:
+def _sync_all(path: Path) -> None:
+    for written in [*path.rglob("*"), path]:
         sync(written)
+
+
+def publish(partial: Path, path: Path) -> None:
+    _sync_all(partial)
     partial.replace(path)
     sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:
-    partial_path(path).write_text(text, encoding="utf-8")
-    publish(partial_path(path), path)
+    try:
+        partial_path(path).write_text(text, encoding="utf-8")
+        publish(partial_path(path), path)
+    finally:
+        partial_path(path).unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -57,14 +74,20 @@ def read_json(path: Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def building_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `path` once it is whole."""
-    partial = partial_path(path)
-    shutil.rmtree(partial, ignore_errors=True)
+    partial, replaced = partial_path(path), path.with_name(f".{path.name}.replaced{PARTIAL}")
+    if replaced.exists() and not path.exists():
+        replaced.rename(path)  # A crash came between the two renames below.
+    for leftover in (partial, replaced):
+        shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
+        _sync_all(partial)
         if path.exists():
-            shutil.rmtree(path)
-        publish(partial, path)
+            path.rename(replaced)
+        partial.rename(path)
+        sync(path.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -85,6 +108,12 @@ def locked(path: Path, when_held: Callable[[], None]) -> Iterator[None]:
         except BlockingIOError:
             when_held()
             fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            console.note(
+                f"{path.parent} is on a file system without locks. Use it for one run only."
+            )
         yield
 
 

@@ -41,9 +41,10 @@ class Parser(argparse.ArgumentParser):
             message = _unknown(unknown[1], self._option_string_actions)
         raise StokerError(message.removeprefix("argument "))
 
-    def add_settings(self, *prefixes: str) -> None:
+    def add_settings(self, *prefixes: str, from_file: bool = True) -> None:
         """Add a flag for each setting that starts with one of `prefixes`, or for every setting."""
-        self.add_argument("--config", metavar="FILE", help="A YAML file; flags override it.")
+        if from_file:
+            self.add_argument("--config", metavar="FILE", help="A YAML file; flags override it.")
         for name, definition in SETTINGS.items():
             if not name.startswith(prefixes or ""):
                 continue

@@ -5,6 +5,7 @@ import gzip
 import pytest
 from support import snapshot
 
+from stoker.data import records
 from stoker.data.store import Store
 
 GOOD = '{"text": "fine"}\n'
@@ -20,9 +21,14 @@ BAD = {
     "column.csv": ("id,body\n1,x\n", "The columns are 'id', 'body'"),
     "text-as-value.csv": ("body,kind\nx,text\ny,code\n", "The columns are 'body', 'kind'"),
     "twice.csv": ("text,text\na,b\n", "two columns are named 'text'"),
-    "comma.csv": ('id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells under 2 columns"),
+    "comma.csv": ('id,text\n1,"a\nb"\n2,c,d\n', "line 4 (row 3): 3 cell(s) under 2 column"),
+    "break.csv": (
+        "id,text\n1,a\nb\n",
+        "line 3: 1 cell(s) under 2 column(s); a text that holds a line",
+    ),
+    "false.xlsx": (GOOD, "not a readable .xlsx workbook"),
     "quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is not closed"),
-    "gbk.txt": ("小猫看见了月亮".encode("gbk"), "--data.encoding"),
+    "gbk.txt": ("小猫看见了月亮".encode("gbk"), "--data.encoding gb18030"),
     "late-byte.jsonl": (GOOD.encode() * 1000 + b"\xff", "not utf-8 text somewhere after line 9"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-9], "incomplete gzip"),
     "false.parquet": (GOOD, "not a readable Parquet file"),
@@ -51,6 +57,15 @@ def test_one_message_and_nothing_half_made(name, write, run_prepare, tmp_path):
 )
 def test_bad_flags(flags, expected, corpus, run_prepare):
     assert expected in run_prepare(corpus, *flags, status=2).err
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_a_record_past_the_limit_is_refused(name, write, run_prepare, monkeypatch):
+    for module in records.base, records.json_files:
+        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(records.json_files, "BLOCK_CHARS", 100)
+    content = f"text\n{'a' * 5000}" if name == "a.csv" else f'{{"text": "{"a" * 5000}"}}'
+    assert "over the limit of 1,000 characters" in run_prepare(write(name, content), status=2).err
 
 
 def test_a_failure_keeps_the_earlier_store(write, run_prepare, tmp_path):

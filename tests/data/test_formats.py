@@ -1,15 +1,22 @@
 """Every format, as users save it, gives the tokens of the clean text."""
 
 import csv
+import datetime
 import gzip
 import io
 import json
+import os
+import random
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from stoker.data import records
+from stoker.errors import StokerError
 
 TEXTS = ["The cat, asleep; a|b", '  He said "hi"\nand left', "小猫看见了月亮。", "a\tb"]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -29,7 +36,25 @@ def parquet():
     return out.getvalue()
 
 
+def workbook(*sheets):
+    book, out = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(list(row))
+    book.save(out)
+    return out.getvalue()
+
+
+CELLS = [row.values() for row in ROWS]
 FILES = {
+    "clean.xlsx": workbook([("id", "text"), *CELLS]),
+    "TITLED.XLSX": workbook([["五月"], [], ("ID", " Text "), *CELLS[:2], [], *CELLS[2:]]),
+    "sheets.xlsx": workbook(
+        [("id", "text"), *CELLS[:2]], [["notes"]], [("id", "text"), *CELLS[2:]]
+    ),
+    "我的 语料/五月 (1).csv": table(),
+    "tabs.csv": table(delimiter="\t"),
     "clean.jsonl": JSONL,
     "clean.json": json.dumps(ROWS, indent=2),
     "clean.csv": table(),
@@ -76,6 +101,50 @@ def test_a_text_file_is_one_document(content, write, prepare, tokens_of):
 def test_a_cell_may_pass_the_csv_modules_limit(write, prepare, tokens_of):
     text = "The cat sees the moon. " * 7000
     assert prepare(write("long.csv", f"id,text\n1,{text}\n")).tokens.tolist() == tokens_of([text])
+
+
+def test_a_workbooks_cells_read_as_they_are_shown(write, prepare, tokens_of, tmp_path):
+    book = openpyxl.Workbook()
+    cells = [("text", "@"), (7, "000"), (0.125, "0.0%"), (0.1 + 0.2, "General"), (42, "General")]
+    for number, (value, form) in enumerate([*cells, (datetime.date(2024, 5, 1), "yyyy-mm-dd")], 1):
+        book.active.cell(number, 1, value).number_format = form
+    book.save(tmp_path / "a.xlsx")
+    expected = tokens_of(["007", "12.5%", "0.3", "42", "2024-05-01"])
+    assert prepare(tmp_path / "a.xlsx").tokens.tolist() == expected
+
+
+def read_all(path):
+    return list(records.read_records(path, records.Columns([("text",)], ""), "utf-8"))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r")), max_size=5),
+    st.sampled_from(",;\t"),
+)
+def test_any_text_survives_a_table_and_json(write, monkeypatch, texts, delimiter):
+    monkeypatch.setattr(records.json_files, "BLOCK_CHARS", 5)
+    rows = [{"id": "1", "text": text} for text in texts]
+    for name, content in (
+        ("a.csv", table(rows=rows, delimiter=delimiter)),
+        ("a.json", json.dumps(rows)),
+    ):
+        assert [record.values["text"] for record in read_all(write(name, content))] == texts
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith(("clean", "zipped"))])
+def test_a_mangled_file_is_read_or_refused_by_name(name, write):
+    chance, content = random.Random(0), write(name, FILES[name]).read_bytes()
+    for _ in range(int(os.environ.get("STOKER_FUZZ_ROUNDS", 30))):
+        mangled, at = bytearray(content), chance.randrange(len(content))
+        noise = chance.choice([b"", b'"', b"\n", b"\0", b"[", b"\r", chance.randbytes(2)])
+        mangled[at : at + chance.choice([0, 1, len(noise), 9999])] = noise
+        try:
+            assert all(
+                each.problem or "text" in each.values for each in read_all(write(name, mangled))
+            )
+        except StokerError as error:
+            assert name in str(error)
 
 
 @pytest.mark.parametrize("encoding", ["gb18030", "utf-16"])

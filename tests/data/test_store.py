@@ -1,16 +1,22 @@
 """The store is Megatron's: each reads what the other writes."""
 
+import contextlib
+import itertools
 import json
+import random
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from stoker.data import indexed
 from stoker.data.holdout import DOCUMENT_ROW
 from stoker.data.packing import blend_order
 from stoker.data.sources import store_prefix
-from stoker.data.store import Store
+from stoker.data.store import Store, is_ours
 from stoker.errors import StokerError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -102,3 +108,29 @@ def test_a_store_named_after_its_corpus_is_told_apart(write, run_prepare):
     path = write("a.jsonl", ["fine"])
     run_prepare(path, "--out", f"{path}.bin")
     assert (store_prefix(str(path)), store_prefix(f"{path}.bin")) == (None, path)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
+@given(st.lists(st.text(st.characters(codec="utf-8"), min_size=1).filter(str.strip), min_size=1))
+def test_any_documents_come_back_from_a_store(write, prepare, tokenizer, texts):
+    store = prepare(write("any.jsonl", texts))
+    spans = itertools.pairwise(map(store.index.start, range(len(store.index) + 1)))
+    assert [
+        tokenizer.decode(store.tokens[first : end - 1].tolist()) for first, end in spans
+    ] == texts
+    assert store.info.bytes == sum(len(text.encode()) for text in texts)
+
+
+@pytest.mark.parametrize("extension", ["idx", "json"])
+def test_a_mangled_store_opens_whole_or_is_refused(extension, write, prepare):
+    store, chance = prepare(write("a.jsonl", ["one", "two three", "四"] * 5)), random.Random(0)
+    tokens, path = store.tokens.tolist(), Path(f"{store.prefix}.{extension}")
+    content = path.read_bytes()
+    for _ in range(300):
+        mangled = bytearray(content)
+        mangled[chance.randrange(len(content))] ^= 1 << chance.randrange(8)
+        path.write_bytes(mangled)
+        with contextlib.suppress(StokerError):
+            opened = Store(store.prefix)
+            assert opened.tokens.tolist() == tokens
+            assert opened.info == store.info or not is_ours(store.prefix)

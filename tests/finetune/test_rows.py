@@ -49,6 +49,28 @@ def test_na_null_and_007_are_text_and_empty_targets_are_counted(check):
     assert (tally.rows, tally.places) == (5, {"empty_target": ["line 4", "line 6"]})
 
 
+PAIRS = 'source,target\n"一,\n二",NA\n三,007\n'
+CHATS = [
+    {"messages": [{"role": "user", "content": "一"}, {"role": "assistant", "content": "二"}]}
+] * 2
+LINES = "".join(json.dumps(row) + "\n" for row in CHATS)
+AS_SAVED = {
+    "bom.csv": "\ufeff" + PAIRS,
+    "crlf.csv": PAIRS.replace("\n", "\r\n"),
+    "semicolons.csv": 'source;target\n"一,\n二";NA\n三;007\n',
+    "我的 问答.TSV": 'Source \t TARGET\n"一,\n二"\tNA\n三\t007\n',
+    "titled.csv": "问答,\n\n" + PAIRS + ",\n\n",
+    "bom.jsonl": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "CHATS.JSON": "\ufeff" + json.dumps(CHATS, indent=1).replace("\n", "\r\n"),
+}
+
+
+@pytest.mark.parametrize("name", AS_SAVED)
+def test_a_file_as_users_save_it_gives_the_clean_examples(check, name):
+    clean = check("a.jsonl", LINES) if "json" in name.lower() else check("a.csv", PAIRS)
+    assert check(name, AS_SAVED[name]) == clean
+
+
 def test_json_numbers_are_text_and_nan_is_empty(check):
     rows = [{"source": "a", "target": value} for value in (0, 1.5, None, float("nan"))]
     texts, tally = check("a.json", rows)
@@ -109,7 +131,7 @@ def test_drop_and_stop(check):
     rows = f'source,target\n"a\nb",c\n{"长" * 100},答案\n'
     texts, tally = check("a.csv", rows, seq_len=40, too_long="drop")
     assert (len(texts), tally.places) == (1, {"too_long": ["line 4 (row 3)"]})
-    with pytest.raises(StokerError, match=r"a.csv, line 4 \(row 3\) has \d+ tokens"):
+    with pytest.raises(StokerError, match=r"a.csv, line 4 \(row 3\) has at least \d+ tokens"):
         check("a.csv", rows, seq_len=40, too_long="stop")
 
 

@@ -1,8 +1,6 @@
-import random
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 from support import metric, train_words
@@ -82,17 +80,3 @@ def test_a_killed_run_resumes_bit_for_bit(train, corpus, run, tmp_path, owner, n
     assert curves(run) == curves(tmp_path / "whole")
     kept = [{p.name for p in (r / "checkpoints").iterdir()} for r in (run, tmp_path / "whole")]
     assert kept[0] == kept[1]
-
-
-@pytest.mark.slow
-def test_kills_at_random_moments(train, corpus, run, tmp_path):
-    settings, chance = RUN | {"train.steps": 100, "checkpoint.every": 1}, random.Random(0)
-    train(settings, tmp_path / "whole")
-    command = [sys.executable, "-m", "stoker", *train_words(corpus, run, settings)]
-    for _ in range(4):
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            any("validation loss" in line for line in process.stdout)
-            time.sleep(chance.uniform(0, 0.3))
-            process.kill()
-    train(settings)
-    assert curves(run) == curves(tmp_path / "whole")

@@ -67,7 +67,7 @@ def require_space_for(documents: Documents, prefix: Path, remedy: str) -> None:
 def estimated_text_bytes(documents: Documents) -> int:
     """Text compresses about threefold."""
     return sum(
-        path.stat().st_size * (3 if path.suffix.lower() in (".gz", ".parquet") else 1)
+        path.stat().st_size * (3 if path.suffix.lower() in (".gz", ".parquet", ".xlsx") else 1)
         for path in documents.files
     )
 

@@ -76,7 +76,7 @@ def _files_under(path: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(path, followlinks=True):
         folders[:] = sorted(name for name in folders if _may_hold_text(Path(parent, name)))
         for file in (Path(parent, name) for name in sorted(names)):
-            if not file.name.startswith(".") and not _describes_a_store(file):
+            if not file.name.startswith((".", "~$")) and not _describes_a_store(file):
                 yield file
 
 

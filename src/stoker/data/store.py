@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +39,12 @@ class StoreInfo:
     left_out: LeftOut = field(default_factory=LeftOut)
 
     def to_json(self) -> str:
-        return json.dumps({"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)}) + "\n"
+        saved = {"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)}
+        return json.dumps(saved | {"checksum": _checksum(saved)}) + "\n"
+
+
+def _checksum(saved: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(saved).encode())
 
 
 def store_file(prefix: Path, extension: str) -> Path:
@@ -64,15 +71,18 @@ class Store:
     def _read_info(self) -> StoreInfo:
         path = store_file(self.prefix, "json")
         saved = files.read_json(path)
-        require_version(saved.pop("version", None), STORE_VERSION, path)
+        require_version(saved.get("version"), STORE_VERSION, path)
+        is_whole = saved.pop("checksum", None) == _checksum(saved)
         try:
-            del saved["format"]
+            del saved["format"], saved["version"]
             saved["left_out"] = LeftOut(**saved["left_out"])
             info = StoreInfo(**saved)
         except (KeyError, TypeError) as error:
             raise StokerError(f"{path} is damaged ({error}). Prepare the store again.") from None
         if (info.tokens, info.documents) != (len(self.tokens), len(self.index)):
             raise StokerError(f"{path} describes another store. Prepare the store again.")
+        if not is_whole:
+            raise StokerError(f"{path} is damaged: it has changed. Prepare the store again.")
         return info
 
     def _estimate_info(self) -> StoreInfo:

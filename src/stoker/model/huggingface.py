@@ -1,6 +1,7 @@
 """Weights to and from a Hugging Face folder."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from stoker import files
+from stoker import files, hub
 from stoker.config import ModelSettings
 from stoker.errors import StokerError
 from stoker.model.decoder import Decoder, own_parameters
@@ -95,7 +96,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     # safetensors ignores the umask, and a server under another user could not read the weights.
     usual_mode = path.stat().st_mode
-    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    try:
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise StokerError(f"{path.name} could not be written: {error}. Check the disk.") from None
     path.chmod(usual_mode)
 
 
@@ -112,10 +116,13 @@ def _reading(source: str) -> Iterator[None]:
 
 def read_stock_settings(source: str) -> ModelSettings:
     """From a folder or a hub name."""
+    local = hub.local_files_only(source)
     from transformers import AutoConfig
 
     with _reading(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
+        config = AutoConfig.from_pretrained(
+            source, trust_remote_code=False, local_files_only=local
+        ).to_dict()
     return settings_from_stock(config, source)
 
 
@@ -140,10 +147,9 @@ def load_stock_weights(source: str, model: Decoder) -> None:
 def _weight_files(source: str) -> list[str]:
     from transformers.utils import cached_file
 
-    index = cached_file(
-        source, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
-    )
+    fetch = functools.partial(cached_file, source, local_files_only=hub.local_files_only(source))
+    index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
     names = (
         set(files.read_json(Path(index))["weight_map"].values()) if index else {"model.safetensors"}
     )
-    return [cached_file(source, name) for name in sorted(names)]
+    return [fetch(name) for name in sorted(names)]

@@ -55,7 +55,7 @@ class Checkpoint:
         if state.pop("state_checksum", None) != _state_checksum(state):
             return f"{STATE_FILE} has changed"
         for name, checksum in state["checksums"].items():
-            if not (self.path / name).is_file() or file_checksum(self.path / name) != checksum:
+            if not (self.path / name).is_file() or files.checksum(self.path / name) != checksum:
                 return f"{name} is missing or has changed"
         return None
 
@@ -139,14 +139,6 @@ def _readable_state(checkpoint: Checkpoint) -> dict[str, Any]:
 def _validation_loss(checkpoint: Checkpoint) -> float:
     loss = _readable_state(checkpoint).get("val_loss")
     return math.inf if loss is None else loss
-
-
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _state_checksum(state: dict[str, Any]) -> int:

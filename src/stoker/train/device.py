@@ -4,17 +4,24 @@ import contextlib
 import ctypes
 import os
 import platform
+import shutil
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from stoker import console
+from stoker import console, container
 from stoker.config import TrainSettings
 from stoker.errors import StokerError
 from stoker.train.world import launched_ranks, local_ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GPU_REMEDY = (
+    "Install a PyTorch that fits the GPU and the driver that nvidia-smi shows, or add "
+    "--train.device cpu to use the CPU on purpose."
+)
 
 
 @dataclass
@@ -37,7 +44,7 @@ class Compute:
     def memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return container.memory_bytes()
 
     def describe(self) -> str:
         name = self.device.type.upper()
@@ -56,6 +63,14 @@ def choose_compute(settings: TrainSettings, fixed_shapes: bool = True) -> Comput
     if not available[kind]:
         raise StokerError(
             f"train.device is {kind}, but PyTorch {torch.__version__} finds no such device."
+        )
+    if kind == "cuda":
+        _require_working_gpu()
+    elif settings.device == "auto" and _has_unseen_gpu():
+        built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+        raise StokerError(
+            f"This machine has an NVIDIA GPU that PyTorch {torch.__version__}, which {built}, "
+            f"cannot use. {_GPU_REMEDY}"
         )
     precision = default_precision(kind) if settings.precision == "auto" else settings.precision
     if precision == "bf16" and kind != "cpu" and default_precision(kind) != "bf16":
@@ -78,6 +93,33 @@ def choose_compute(settings: TrainSettings, fixed_shapes: bool = True) -> Comput
     )
     name = f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind
     return Compute(torch.device(name), precision, compiled)
+
+
+def _has_unseen_gpu() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if any(Path("/dev").glob("nvidia[0-9]*")):
+        return True
+    if not shutil.which("nvidia-smi"):
+        return False
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10)
+    except subprocess.TimeoutExpired:
+        return True
+    except OSError:  # Some hosts leave an empty file there when no GPU is rented.
+        return False
+    return (
+        listing.returncode == 0 and bool(listing.stdout.strip()) and b"No dev" not in listing.stdout
+    )
+
+
+def _require_working_gpu() -> None:
+    """A GPU that is newer than the build is listed as available, and fails at its first kernel."""
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise StokerError(f"PyTorch cannot compute on the GPU: {cause}. {_GPU_REMEDY}") from None
 
 
 def default_precision(kind: str) -> str:

@@ -25,7 +25,7 @@ from stoker.train.feeds import Feed, RunData, make_collator, make_feed
 from stoker.train.layout import Layout, tensor_parallel_problem
 from stoker.train.loop import Trainer
 from stoker.train.memory import Machine
-from stoker.train.planning import advising_on_memory, warn_about_machine
+from stoker.train.planning import advising_on_memory, check_machine
 from stoker.train.progress import RunProgress
 from stoker.train.recipe import complete_shape
 from stoker.train.resolve import new_settings, open_data, parameter_names, resolve
@@ -54,6 +54,8 @@ def train(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> in
             console.say(
                 f"{out} has finished its {latest.step:,} steps. Raise --train.steps to go on."
             )
+            if world.is_leader and not (out / "report.html").exists():
+                on_end()
             return 0
         if not run.exists():
             raise StokerError(f"{out} cannot be seen here. All nodes must share the run's folder.")
@@ -97,13 +99,14 @@ def _set_up(
     checkpoints = Checkpoints(run.checkpoints)
     latest = checkpoints.latest()
     if latest and latest.step >= settings.train.steps:
+        checkpoints.prune(settings.checkpoint.keep, latest.step)  # A crash may have cut it short.
         return settings, latest
     if problem := tensor_parallel_problem(settings.model, settings.parallel.tensor, world.size):
         raise StokerError(problem)
     machine = Machine.of(choose_compute(settings.train), world.size)
     fill(settings.train, micro_batch_size=memory.default_micro_batch_size(settings, machine))
+    check_machine(settings, machine)
     _require_disk_space(settings, machine, checkpoints, latest.step if latest else 0)
-    warn_about_machine(settings, machine)
     if not resuming:
         run.create(data)
     run.write_settings(settings)

@@ -63,14 +63,18 @@ def describe_fit(fit: Fit | None) -> str:
     return fit.describe() if fit else f"none, on up to {MOST_DEVICES:,} such devices"
 
 
-def warn_about_machine(settings: Settings, machine: Machine) -> None:
-    needed = sum(estimate_memory(settings, machine, settings.train.micro_batch_size))
-    if not fits(needed, machine):
-        console.note(
-            f"This run needs about {console.size(needed)} a device, and each has "
+def check_machine(settings: Settings, machine: Machine) -> None:
+    needs = estimate_memory(settings, machine, settings.train.micro_batch_size)
+    if not fits(sum(needs), machine):
+        message = (
+            f"This run needs about {console.size(sum(needs))} a device, and each has "
             f"{console.size(machine.memory)}. A layout that fits: "
             f"{describe_fit(find_fit(settings, machine))}."
         )
+        # The rest is an estimate. A CPU would not fail, but be killed or swap for hours.
+        if needs.weights + needs.gradients + needs.optimizer > machine.memory:
+            raise StokerError(message)
+        console.note(message)
     visible = 0 if machine.is_cpu else torch.cuda.device_count()
     if local_ranks() < visible:
         console.note(

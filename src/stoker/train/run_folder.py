@@ -11,6 +11,7 @@ from stoker.config import RUN_LENGTHS, Settings
 from stoker.data.examples.audit import audit
 from stoker.data.examples.sets import ExampleSet
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
+from stoker.data.tokenizer.base import CONFIG_FILE
 from stoker.errors import StokerError, require_version
 from stoker.parsing import config_text, read_config
 from stoker.train.feeds import RunData
@@ -60,9 +61,27 @@ class RunFolder:
         return Settings.from_flat(read_config(self.config))
 
     def tokenizer(self) -> Tokenizer:
+        self.require_own_vocabulary()
+        return open_tokenizer(self.path / "tokenizer")
+
+    def require_own_vocabulary(self) -> None:
         if not (self.path / "tokenizer").is_dir():
             raise StokerError(f"The run {self.path} has lost its tokenizer folder.")
-        return open_tokenizer(self.path / "tokenizer")
+        saved, now = self._record().get("vocabulary", {}), self._vocabulary_checksums()
+        if not saved.items() <= now.items():
+            raise StokerError(
+                f"The vocabulary in {self.path / 'tokenizer'} has changed since the run began, and "
+                "the weights would mean nothing under it. Restore it from a copy."
+            )
+
+    def _vocabulary_checksums(self) -> dict[str, int]:
+        paths = (path for path in (self.path / "tokenizer").glob("[!.]*") if path.is_file())
+        return {path.name: files.checksum(path) for path in paths if path.name != CONFIG_FILE}
+
+    def _record(self) -> dict[str, Any]:
+        saved = files.read_json(self._data)
+        require_version(saved.get("version"), DATA_VERSION, self._data)
+        return saved
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -108,9 +127,7 @@ class RunFolder:
 
     def require_same_run(self, settings: Settings, data: RunData) -> None:
         """The checks of a resume that need the data."""
-        before = self.settings()
-        saved = files.read_json(self._data)
-        require_version(saved.pop("version", None), DATA_VERSION, self._data)
+        before, saved = self.settings(), self._record()
         for part, fingerprints in data.identity().items():
             if saved[part] != fingerprints:
                 raise StokerError(
@@ -139,7 +156,8 @@ class RunFolder:
         with files.building_folder(self.path / "tokenizer") as folder:
             data.tokenizer.save(folder)
         rows = {"rows": audit(data)} if isinstance(data, ExampleSet) else {}
-        files.write_json(self._data, {"version": DATA_VERSION, **data.identity(), **rows})
+        record = {"vocabulary": self._vocabulary_checksums(), **data.identity(), **rows}
+        files.write_json(self._data, {"version": DATA_VERSION, **record})
 
     def write_settings(self, settings: Settings) -> None:
         files.write_text(self.config, config_text(settings))

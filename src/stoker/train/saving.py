@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stoker import files
 from stoker.errors import StokerError
-from stoker.train.checkpoints import Checkpoints, cause_of, file_checksum, write_state
+from stoker.train.checkpoints import Checkpoints, cause_of, write_state
 from stoker.train.world import World
 
 
@@ -61,7 +61,7 @@ class Saver:
         with files.building_folder(path) as folder:
             checksums = self._write_own_part(tensors, folder)
             write_state(
-                folder, state, checksums | {".metadata": file_checksum(folder / ".metadata")}
+                folder, state, checksums | {".metadata": files.checksum(folder / ".metadata")}
             )
 
     def _write_own_part(self, tensors: dict[str, Tensor], folder: Path) -> dict[str, int]:
@@ -76,7 +76,7 @@ class Saver:
                 f"A checkpoint could not be saved in {folder.parent}: {cause_of(error)}. Earlier "
                 "ones are whole. Check the disk, then run the command again."
             ) from None
-        own = {file.name: file_checksum(file) for file in folder.glob(f"__{self.world.rank}_*")}
+        own = {file.name: files.checksum(file) for file in folder.glob(f"__{self.world.rank}_*")}
         of_each_rank: list[Any] = [own] * self.world.size
         if not alone:
             dist.all_gather_object(of_each_rank, own, self._group)

@@ -115,6 +115,7 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) ->
                 {f"model.{n}": p.detach() for n, p in own_parameters(model).items()}
             )
 
+    run.require_own_vocabulary()
     return Trained(settings.model, str(run.path), load, settings, checkpoint)
 
 

@@ -43,7 +43,8 @@ def account(selection: Selection, held_out: int | None = None) -> Table:
             table[label] = _with_places(tally.counts.get(fate, 0), tally.places.get(fate, []))
     if held_out is not None:
         table["held out to validate on"] = f"{held_out:,}"
-    return table | _lengths(selection) | {"longest row, as read": f"{tally.longest:,} tokens"}
+    longest = "over " * (not tally.longest_is_exact) + f"{tally.longest:,} tokens"
+    return table | _lengths(selection) | {"longest row, as read": longest}
 
 
 def _lengths(selection: Selection) -> Table:

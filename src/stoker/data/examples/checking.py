@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stoker.config import DataSettings
 from stoker.data.documents import refuse_unless_skipping
-from stoker.data.examples.encoding import Encoded, Encoder
+from stoker.data.examples.encoding import MOST_CHARS_A_TOKEN, Encoded, Encoder
 from stoker.data.examples.rows import BadRow, Row, Turn, read_rows
 from stoker.data.examples.templates import Piece
 from stoker.errors import StokerError
@@ -31,6 +31,7 @@ FATES = {
 class Tally:
     rows: int = 0
     longest: int = 0  # tokens of a row before it was shortened or dropped
+    longest_is_exact: bool = True
     counts: dict[str, int] = field(default_factory=dict)
     places: dict[str, list[str]] = field(default_factory=dict)
 
@@ -64,10 +65,12 @@ class RowChecker:
     def examples(self) -> Iterator[Example]:
         usable, found = self._usable_rows(), False
         while batch := list(itertools.islice(usable, ROWS_AT_ONCE)):
-            encoded = self.encoder.encode_all([pieces for _, pieces in batch])
-            for (row, _), whole in zip(batch, encoded, strict=True):
-                self.tally.longest = max(self.tally.longest, len(whole.ids))
-                fitted = whole if len(whole.ids) <= self.seq_len else self._fit(row, len(whole.ids))
+            encoded = self.encoder.encode_all([pieces for _, pieces, _ in batch])
+            for (row, _, is_vast), whole in zip(batch, encoded, strict=True):
+                length = len(whole.ids)
+                self.tally.longest = max(self.tally.longest, length)
+                self.tally.longest_is_exact &= not is_vast
+                fitted = self._fit(row, length) if is_vast or length > self.seq_len else whole
                 if fitted is not None:
                     found = True
                     yield Example(row, fitted)
@@ -81,14 +84,23 @@ class RowChecker:
     def place(self, row: Row) -> str:
         return f"{row.file.name} {row.place}" if len(self.files) > 1 else row.place
 
-    def _usable_rows(self) -> Iterator[tuple[Row, list[Piece]]]:
+    def _usable_rows(self) -> Iterator[tuple[Row, list[Piece], bool]]:
+        """Each with its pieces, and whether those were clipped: a vast text cannot fit anyway."""
+        chars = self.seq_len * MOST_CHARS_A_TOKEN
         for row in read_rows(self.files, self.data, "Checking rows"):
             self.tally.rows += row.lines
             try:
                 if row.problem:
                     raise BadRow(row.problem)
                 if turns := self._answered_turns(row):
-                    yield row._replace(turns=turns), self.encoder.template.pieces(turns)
+                    pieces = self.encoder.template.pieces(
+                        [Turn(r, text[:chars]) for r, text in turns]
+                    )
+                    yield (
+                        row._replace(turns=turns),
+                        pieces,
+                        any(len(t.content) > chars for t in turns),
+                    )
             except BadRow as error:
                 refuse_unless_skipping(self.data, row.file, row.place, str(error))
                 self.tally.add("broken", self.place(row), row.lines)
@@ -108,7 +120,7 @@ class RowChecker:
         policy = self.data.too_long
         if policy == "stop":
             raise StokerError(
-                f"{row.file}, {row.place} has {length:,} tokens, and train.seq_len is "
+                f"{row.file}, {row.place} has at least {length:,} tokens, and train.seq_len is "
                 f"{self.seq_len:,}. Raise that, or set data.too_long to cut_end, cut_start or drop."
             )
         if policy == "drop":

@@ -40,14 +40,13 @@ class Encoder:
         self, turns: Sequence[Turn], most: int, cut_start: bool
     ) -> tuple[list[int], bool]:
         """The tokens that ask for an answer to the last turn, and whether any had to go."""
-        ids = self.encode(turns).ids.tolist() if turns else []
-        if len(ids) <= most:
+        if not turns or self._fits(turns, most):
+            ids = self.encode(turns).ids.tolist() if turns else []
             return ids or [self.tokenizer.end_id], False
         # The oldest exchanges go first, whichever end a source is cut at.
-        shortened = self._with_sources_cut(
-            self._fewer_exchanges(turns, most, True), most, cut_start
-        )
-        return ids[-most:] if shortened is None else shortened.ids.tolist(), True
+        fewer = self._fewer_exchanges(turns, most, cut_start=True)
+        encoded = self._with_sources_cut(fewer, most, cut_start) or self.encode(fewer)
+        return encoded.ids[-most:].tolist(), True
 
     def encode_all(self, rows: Sequence[Sequence[Piece]]) -> list[Encoded]:
         runs = [list(self._runs(pieces, sources_apart=False)) for pieces in rows]
@@ -68,15 +67,13 @@ class Encoder:
     def _with_sources_cut(
         self, turns: Sequence[Turn], most: int, cut_start: bool
     ) -> Encoded | None:
-        pieces = self.template.pieces(turns)
-        if len(turns) > 2 and len((whole := self.encode_all([pieces])[0]).ids) <= most:
-            return whole
+        if len(turns) > 2 and self._fits(turns, most):
+            return self.encode(turns)
         chars = most * MOST_CHARS_A_TOKEN
+        if any(turn.is_target and len(turn.content) > chars for turn in turns):
+            return None
         kept = slice(-chars, None) if cut_start else slice(chars)
-        pieces = [
-            Piece(text[kept], kind) if kind == "source" else Piece(text, kind)
-            for text, kind in pieces
-        ]
+        pieces = self.template.pieces([Turn(role, content[kept]) for role, content in turns])
         runs = list(self._runs(pieces, sources_apart=True))
         (ids,) = self._ids([runs])
         sources = [index for index, run in enumerate(runs) if run.is_source]
@@ -88,6 +85,10 @@ class Encoder:
         for index in sources:
             ids[index] = self._cut(ids[index], longest, cut_start)
         return _joined(runs, ids)
+
+    def _fits(self, turns: Sequence[Turn], most: int) -> bool:
+        is_vast = any(len(turn.content) > most * MOST_CHARS_A_TOKEN for turn in turns)
+        return not is_vast and len(self.encode(turns).ids) <= most
 
     def _fewer_exchanges(self, turns: Sequence[Turn], most: int, cut_start: bool) -> Sequence[Turn]:
         system = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
@@ -102,7 +103,7 @@ class Encoder:
         low, high = min(1, len(ends)), len(ends)
         while low < high:
             middle = (low + high) // 2
-            fits = len(self.encode(without(middle)).ids) <= most
+            fits = self._fits(without(middle), most)
             low, high = (low, middle) if fits else (middle + 1, high)
         return without(low)
 

@@ -15,6 +15,7 @@ from stoker.data.store import store_file
 from stoker.errors import StokerError, require_version
 
 EXAMPLES_FORMAT, EXAMPLES_VERSION = "stoker-examples", 1
+_NO_LINES = (".xlsx", ".parquet")
 EXAMPLE_ROW = np.dtype(
     [
         ("source_hash", "<u8"),
@@ -53,7 +54,8 @@ class ExampleStore:
     def place(self, number: int) -> str:
         row = self.rows[number]
         name = f"{self.file_names[row['file']]} " * (len(self.file_names) > 1)
-        return f"{name}line {row['line']}"
+        unit = "row" if self.file_names[row["file"]].lower().endswith(_NO_LINES) else "line"
+        return f"{name}{unit} {row['line']}"
 
 
 def write_examples(checker: RowChecker, prefix: Path) -> ExampleStore:

@@ -1,4 +1,4 @@
-"""Streaming the rows of JSONL, JSON, CSV, TSV, Parquet and text files."""
+"""Streaming the rows of JSONL, JSON, CSV, TSV, Excel, Parquet and text files."""
 
 import codecs
 import gzip
@@ -11,6 +11,7 @@ from typing import IO, Any
 from stoker.data.records.base import BLOCK_CHARS, Columns, Record, Unreadable
 from stoker.data.records.json_files import read_json, read_jsonl
 from stoker.data.records.tables import read_delimited, read_parquet
+from stoker.data.records.workbooks import read_workbook
 from stoker.errors import StokerError
 
 __all__ = ["READERS", "Columns", "Record", "file_format", "is_plain_text", "read_records"]
@@ -71,6 +72,7 @@ READERS: dict[str, Callable[[IO[str], Columns], Iterator[Record]]] = {
     ".json": read_json,
     ".csv": read_delimited,
     ".tsv": read_delimited,
+    ".xlsx": read_workbook,
     ".parquet": read_parquet,
     ".txt": _read_text,
     ".text": _read_text,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-MAX_RECORD_CHARS = 256_000_000
+MAX_RECORD_CHARS = 100_000_000
 BLOCK_CHARS = 1 << 20
 
 
@@ -64,10 +64,14 @@ def _spelling(wanted: str, names: list[str]) -> str | None:
     return alike[0] if alike else None
 
 
+def too_long(line: int) -> Unreadable:
+    return Unreadable(
+        f"line {line}: the record is over the limit of {MAX_RECORD_CHARS:,} characters."
+    )
+
+
 def bounded_lines(file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS), ""), 1):
         if len(line) >= MAX_RECORD_CHARS:
-            raise Unreadable(
-                f"line {number}: the record is over the limit of {MAX_RECORD_CHARS:,} characters."
-            )
+            raise too_long(number)
         yield line

@@ -12,6 +12,7 @@ from stoker.data.records.base import (
     Record,
     Unreadable,
     bounded_lines,
+    too_long,
 )
 
 
@@ -50,6 +51,13 @@ def read_jsonl(file: IO[str], columns: Columns) -> Iterator[Record]:
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 
 
+def _may_go_on(error: Exception, end: int) -> bool:
+    """Whether the value may only be cut off by the end of the buffer."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or end - error.pos <= len("\\ud83d\\ude00")
+
+
 def read_json(file: IO[str], columns: Columns) -> Iterator[Record]:
     """The values of an array, or values one after another, without loading the whole file."""
     buffer, position, line, open_arrays = "", 0, 1, 0
@@ -62,9 +70,10 @@ def read_json(file: IO[str], columns: Columns) -> Iterator[Record]:
         try:
             value, end = _JSON.raw_decode(buffer, position)
         except (ValueError, RecursionError) as error:
-            # The value may only be cut off by the end of the buffer.
             unread = len(buffer) - position
-            if unread < MAX_RECORD_CHARS and (more := file.read(max(BLOCK_CHARS, unread))):
+            if _may_go_on(error, len(buffer)) and (more := file.read(max(BLOCK_CHARS, unread))):
+                if unread >= MAX_RECORD_CHARS:
+                    raise too_long(line) from None
                 buffer, position = buffer[position:] + more, 0
                 continue
             if unread:

@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from stoker.data.records.base import (
@@ -17,19 +17,45 @@ from stoker.data.records.base import (
 HEADER_SEARCH_LINES = 30
 
 
+class Header:
+    def __init__(self, names: list[str], columns: Columns) -> None:
+        self.names = names
+        self.places = {column: names.index(n) for column, n in (columns.find(names) or {}).items()}
+        for index in self.places.values():
+            if names.count(names[index]) > 1:
+                raise Unreadable(f"two columns are named {names[index]!r}. Rename one.")
+
+    def record(self, place: str, cells: list[str]) -> Record | None:
+        """None for an empty row, and for the header that each of several joined files brings."""
+        repeats = len(self.names) > 1 and [c.removeprefix("\ufeff") for c in cells] == self.names
+        if repeats or not any(cell.strip() for cell in cells):
+            return None
+        too_few = len(cells) <= max(self.places.values())
+        if too_few or any(cell.strip() for cell in cells[len(self.names) :]):
+            cause = "a line break" if too_few else "the delimiter"
+            counts = f"{len(cells)} cell(s) under {len(self.names)} column(s)"
+            return Record(place, problem=f"{counts}; a text that holds {cause} needs quotes")
+        return Record(place, {column: cells[index] for column, index in self.places.items()})
+
+
+def is_header(cells: list[str], above: Iterable[list[str]], columns: Columns) -> bool:
+    """A title is narrower than its header. Below a row as wide, `text` is only a cell's value."""
+    if columns.find(cells) is None:
+        return False
+    *widths, width = (sum(bool(cell.strip()) for cell in row) for row in [*above, cells])
+    return all(other < max(width, 2) for other in widths)
+
+
 def read_delimited(file: IO[str], columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = bounded_lines(file)
     top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     if not any(line.strip() for line in top):
         return
-    skipped, delimiter, header = _find_header(top, columns)
-    wanted = {column: header.index(name) for column, name in (columns.find(header) or {}).items()}
-    for index in wanted.values():
-        if header.count(header[index]) > 1:
-            raise Unreadable(f"two columns are named {header[index]!r}. Rename one.")
+    skipped, delimiter, names = _find_header(top, columns)
+    header = Header(names, columns)
     # Leading spaces are text, unless the header shows that they belong to the delimiter.
-    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     body = itertools.chain(top[skipped:], lines)
     rows = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     for row in itertools.count(skipped + 1):
@@ -45,15 +71,8 @@ def read_delimited(file: IO[str], columns: Columns) -> Iterator[Record]:
             problem = f"a quote is not closed or not doubled ({error})"
             yield Record(place, problem=problem, lines=rows.line_num - lines_before)
             continue
-        if any(cell.strip() for cell in cells[len(header) :]):
-            problem = (
-                f"{len(cells)} cells under {len(header)} columns; quote text with {delimiter!r}"
-            )
-            yield Record(place, problem=problem)
-        elif len(header) > 1 and [cell.removeprefix("\ufeff") for cell in cells] == header:
-            continue  # Files joined with `cat` keep each part's header.
-        elif any(cell.strip() for cell in cells):
-            yield Record(place, {c: cells[i] if i < len(cells) else "" for c, i in wanted.items()})
+        if record := header.record(place, cells):
+            yield record
 
 
 def _find_header(top: list[str], columns: Columns) -> tuple[int, str, list[str]]:
@@ -63,19 +82,14 @@ def _find_header(top: list[str], columns: Columns) -> tuple[int, str, list[str]]
         # The unit separator wins ties, so that a file of one column keeps its commas.
         for delimiter in "\x1f,\t;|":
             cells = next(csv.reader([line], delimiter=delimiter), [])
-            has_columns = columns.find(cells) is not None
-            if has_columns and not _is_table_row(cells, top[: number - 1], delimiter):
+            above = (
+                next(csv.reader([each], delimiter=delimiter), []) for each in top[: number - 1]
+            )
+            if is_header(cells, above, columns):
                 return number, delimiter, cells
             if len(widest) < 2 and not line.lower().startswith("sep="):
                 widest = max(widest, [cell for cell in cells if cell.strip()], key=len)
     raise Unreadable(columns.missing(widest) + ".")
-
-
-def _is_table_row(cells: list[str], above: list[str], delimiter: str) -> bool:
-    """A title is narrower than its header. Below a line as wide, `text` is only a cell's value."""
-    rows = [next(csv.reader([line], delimiter=delimiter), []) for line in above]
-    *widths, width = (sum(bool(cell.strip()) for cell in row) for row in [*rows, cells])
-    return any(other >= max(width, 2) for other in widths)
 
 
 def read_parquet(file: IO[str], columns: Columns) -> Iterator[Record]:

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from stoker import files
+from stoker import files, hub
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.errors import StokerError
 
@@ -133,10 +133,13 @@ class Pretrained(NamedTuple):
 
 def read_pretrained(name: str) -> Pretrained:
     """From a Transformers folder or a hub name."""
+    local = hub.local_files_only(name)
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, local_files_only=local
+        )
         backend = loaded.backend_tokenizer
     except Exception as error:  # Hub, file and conversion errors share no base class.
         raise StokerError(
