@@ -24,10 +24,14 @@ from stoker.model.lora import add_adapters
 from stoker.model.loss import Head, compiled_chunk_loss
 from stoker.sharding import local, own_squares, reduced
 from stoker.train.device import DTYPES, Compute
-from stoker.train.tensor_parallel import GAINS_ON_SOME_HEADS, apply_tensor_parallel, split_adapters
+from stoker.train.tensor_parallel import apply_tensor_parallel, join_whole_gradients, split_adapters
 from stoker.train.world import World
 
-SMALLEST_FLEX_HEAD = 16
+# A wider head is padded to 256, and the default kernels then overrun most GPUs' shared memory.
+FLEX_HEAD_SIZES = range(16, 129)
+# One for each kind of block, size of micro-batch, and training or validation. Past its limit,
+# 8 by default, the compiler gives up, and FlexAttention then stores every score.
+MOST_COMPILATIONS = 32
 
 
 def tensor_parallel_problem(model: ModelSettings, tensor: int, ranks: int) -> str | None:
@@ -87,6 +91,7 @@ class Layout:
                 forward = torch.compile(forward, dynamic=self.settings.data.format != "text")
             block.forward = forward  # type: ignore[method-assign]
         if self.compute.compiled:
+            torch._dynamo.config.recompile_limit = MOST_COMPILATIONS
             # On a CPU the compiled loss is the slower one.
             if isinstance(model.head, Head) and self.compute.device.type == "cuda":
                 model.head.chunk_loss = compiled_chunk_loss()
@@ -111,7 +116,7 @@ class Layout:
     def _can_use_block_sparse_attention(self) -> bool:
         """FlexAttention trains only on CUDA, is fast only when compiled, and has no dropout."""
         model = self.settings.model
-        fits = model.attention_dropout == 0 and model.head_size >= SMALLEST_FLEX_HEAD
+        fits = model.attention_dropout == 0 and model.head_size in FLEX_HEAD_SIZES
         return fits and self.compute.device.type == "cuda"
 
     def _shard(self, model: Decoder) -> None:
@@ -165,9 +170,7 @@ class Layout:
         for work in pending:
             work.wait()
         if self.tensor_size > 1:
-            for name, parameter in model.named_parameters():
-                if name.endswith(GAINS_ON_SOME_HEADS) and parameter.grad is not None:
-                    dist.all_reduce(local(parameter.grad), group=self.mesh.get_group("tensor"))
+            join_whole_gradients(model, self.mesh["tensor"])
 
     def loss_and_norm(self, loss: Tensor, gradients: list[Tensor]) -> tuple[float, float]:
         """Over all ranks, from this rank's share of each. A step's only wait for the device."""

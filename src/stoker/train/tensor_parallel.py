@@ -16,7 +16,7 @@ from stoker.model.loss import chunked_cross_entropy
 from stoker.sharding import local
 
 # Every rank holds these gains whole and applies them to its own heads only.
-GAINS_ON_SOME_HEADS = ("query_norm.weight", "key_norm.weight")
+_GAINS_ON_SOME_HEADS = ("query_norm.weight", "key_norm.weight")
 
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
@@ -57,6 +57,33 @@ def split_adapters(model: Decoder, mesh: DeviceMesh) -> None:
                 distribute_tensor(thin.weight, mesh, [placement], src_data_rank=None)
             )
         linear.lora_a.register_forward_hook(whole_between)
+
+
+@torch.no_grad()
+def join_whole_gradients(model: Decoder, mesh: DeviceMesh) -> None:
+    """Gives all ranks of `mesh` one gradient for each parameter that it does not split.
+
+    Most of these are equal already, but only up to rounding: on a GPU each rank tunes its own
+    compiled kernels. Without their mean the copies would drift, and the guard would go back.
+    """
+    gradients, shares = [], []
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None and not _is_split(parameter):
+            gradients.append(gradient := local(parameter.grad))
+            ranks = 1 if name.endswith(_GAINS_ON_SOME_HEADS) else mesh.size()
+            shares.append(gradient.flatten() / ranks)
+    if not gradients:
+        return
+    dist.all_reduce(joined := torch.cat(shares), group=mesh.get_group())
+    for gradient, values in zip(gradients, joined.split(list(map(len, shares))), strict=True):
+        gradient.copy_(values.view_as(gradient))
+
+
+def _is_split(parameter: Tensor) -> bool:
+    if not isinstance(parameter, DTensor):
+        return False
+    axes = zip(parameter.device_mesh.mesh_dim_names or (), parameter.placements, strict=True)
+    return any(axis == "tensor" and not placement.is_replicate() for axis, placement in axes)
 
 
 class _VocabularyShard(nn.Module):
