@@ -173,3 +173,13 @@ def test_no_call_needs_cuda():
     root = Path(stoker.__file__).parent
     for path in [*root.glob("monitor/*.py"), *root.glob("integrations/*.py")]:
         assert ".cuda" not in path.read_text(), path
+
+
+def test_fsdp1_is_refused_from_inside_its_wrapper(tmp_path):
+    # FSDP1 itself needs an accelerator. This is how it marks the weights that it takes.
+    from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
+
+    model = torch.nn.Linear(2, 2)
+    _set_fsdp_flattened(model.weight)
+    with pytest.raises(StokerError, match="FSDP1"):
+        stoker.Monitor(model, torch.optim.SGD(model.parameters()), tmp_path)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.optim import Optimizer
 
 from stoker import console
@@ -199,7 +198,8 @@ def monitor_settings(options: dict[str, Any]) -> MonitorSettings:
 
 
 def _require_readable(model: nn.Module) -> None:
-    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+    # By FSDP1's mark on the weights, since Lightning hands over the module inside the wrapper.
+    if any(getattr(weight, "_fsdp_flattened", False) for weight in model.parameters()):
         raise StokerError("The monitor cannot read FSDP1's flattened weights. Use fully_shard.")
     if not trainable(model):
         raise StokerError("The model has no parameter with requires_grad, so nothing to monitor.")
