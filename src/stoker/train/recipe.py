@@ -113,7 +113,7 @@ def _complete_rates(settings: Settings, step_tokens: int) -> None:
     width_scale = math.sqrt(768 / settings.model.width)
     gentleness = 0.1 if settings.model.init_from else 1.0
     if settings.lora.rank:
-        fill(optim, lr=_rounded(3e-4 * width_scale), weight_decay=0.0)
+        fill(optim, lr=_rounded(7e-4 * width_scale), weight_decay=0.0)
     if optim.name == "adamw":
         batch_scale = min(step_tokens / FULL_RATE_BATCH_TOKENS, 1.0) ** 0.25
         fill(optim, lr=_rounded(1.5e-3 * gentleness * batch_scale * width_scale**2))
