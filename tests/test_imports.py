@@ -11,7 +11,7 @@ import stoker
 
 ROOT = Path(stoker.__file__).parent
 OBSERVE = ROOT / "doctor" / "observe"
-TOP = {"cli", "commands", "__main__"}
+TOP = {"cli", "verbs", "commands", "__main__"}
 MIDDLE = {"integrations", "report", "train"}
 PARTS = sorted({path.relative_to(ROOT).with_suffix("").parts[0] for path in ROOT.rglob("*.py")})
 

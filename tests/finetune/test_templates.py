@@ -77,6 +77,11 @@ def test_a_special_tokens_spelling_stays_text(tokenizer, tmp_path):
     assert theirs.decode(ids[mask]) == forged + "<|im_end|>"
 
 
+def test_a_template_does_not_see_todays_date(tokenizer, tmp_path):
+    encoder, theirs = encoder_of(tokenizer, "{{ strftime_now('%d %b %Y') }}" + CHATML, tmp_path)
+    assert theirs.decode(encoder.prompt("a")).startswith("26 Jul 2024")
+
+
 def test_only_the_first_text_gets_a_word_mark(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")

@@ -127,6 +127,11 @@ def test_muon_carries_on_unless_a_rate_is_given(stoker, base, pairs, tmp_path, c
     assert (after.name, after.lr) == (name, changes.get("optim.lr", before.lr / 4))
 
 
+def test_a_named_text_column_is_plain_text_even_beside_a_pair(stoker, base, pairs, tmp_path):
+    stoker(*tune_words(base, pairs, tmp_path / "run", {"data.text": "source", "train.steps": 1}))
+    assert RunFolder(tmp_path / "run").settings().data.format == "text"
+
+
 def test_a_rope_model_takes_a_longer_sequence_with_a_note(stoker, base, pairs, tmp_path):
     printed = stoker(*tune_words(base, pairs, tmp_path / "run", {"train.seq_len": 64}))
     assert "trained on at most 32 tokens" in printed.err

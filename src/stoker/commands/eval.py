@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable
@@ -114,6 +115,8 @@ def _on_examples(
     limit = arguments.max_new_tokens or predictions.default_answer_tokens(examples, seq_len)
     cut_start, out = data.too_long == "cut_start", _predictions_file(arguments, trained)
     out.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(out.parent, os.W_OK):
+        raise StokerError(f"{out} cannot be written. Name another file with --predictions.")
     with compute.autocast():
         made = predictions.predict(trained.model, encoder, examples, seq_len, limit, cut_start)
     files.write_text(out, "".join(json.dumps(asdict(p), ensure_ascii=False) + "\n" for p in made))

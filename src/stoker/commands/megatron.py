@@ -1,4 +1,3 @@
-import os
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from stoker.errors import StokerError
 from stoker.integrations.megatron import dialect, folders
 from stoker.integrations.megatron.flags import read_flags
 from stoker.integrations.megatron.translate import translate
+from stoker.launcher import launched_rank, launched_ranks
 from stoker.parsing import CONFIG_VERSION, SETTINGS
 
 
@@ -22,8 +22,7 @@ def run(arguments: Namespace) -> int:
         f"Building {dialect.ARCHS[arch.value]} (--arch {arch.value}), {arch.reason}.",
         f"Reading the flags as --megatron-version {version.value}, {version.reason}.",
     ]
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
-    given = translate(flags, arch.value, version.value, world_size, notes) | arguments.given
+    given = translate(flags, arch.value, version.value, launched_ranks(), notes) | arguments.given
     if weights := folders.starting_weights(flags, notes):
         given["model.init_from"] = str(weights)
         del given["model.vocab_multiple"]  # The weights bring their own padding.
@@ -50,7 +49,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _tell(notes: list[str]) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if launched_rank() == 0:
         for note in notes:
             console.note(note)
 

@@ -17,6 +17,7 @@ from stoker.data.prepare import estimated_text_bytes
 from stoker.data.store import Store
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
+from stoker.launcher import launched_ranks
 from stoker.model.presets import parameter_count
 from stoker.train import memory, recipe
 from stoker.train.device import choose_compute
@@ -24,7 +25,6 @@ from stoker.train.layout import tensor_parallel_problem
 from stoker.train.memory import Machine
 from stoker.train.planning import describe_fit, find_fit, fits
 from stoker.train.resolve import new_settings, starting_tokenizer
-from stoker.train.world import launched_ranks
 
 BYTES_PER_TOKEN = 3.6
 AMPLE_TOKENS = 10**15

@@ -1,15 +1,19 @@
 """Grouped-query attention, its masks and its key/value cache."""
 
+import contextlib
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from stoker.config import ModelSettings
 from stoker.model.norms import RMSNorm
 from stoker.model.rope import Rotation
+
+_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class DocumentLengths:
@@ -119,12 +123,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float
     grouped = query.size(1) != key.size(1)
     if isinstance(mask, BlockMask):
         return flex_attention(query, key, value, block_mask=mask, enable_gqa=grouped)
-    if grouped and query.is_cuda and (mask is not None or query.dtype == torch.float32):
+    if grouped and query.is_cuda and (mask is not None or query.dtype != torch.bfloat16):
         # Only the flash kernel takes grouped heads; without it SDPA would store every score.
         group = query.size(1) // key.size(1)
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         grouped = False
     causal = mask is None and query.size(2) > 1
-    return F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=causal, enable_gqa=grouped
-    )
+    # cuDNN's kernel is rebuilt for every new length, and only compiled blocks keep to one.
+    varying = query.is_cuda and not torch.compiler.is_compiling()
+    with sdpa_kernel(_FOR_ANY_LENGTH) if varying else contextlib.nullcontext():
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=causal, enable_gqa=grouped
+        )

@@ -130,6 +130,8 @@ def stock_config(model: ModelSettings, family: str) -> dict[str, Any]:
             "factor": model.rope_factor,
             **scaling,
         }
+    if model.rope_scaling == "dynamic":
+        config["max_position_embeddings"] = model.rope_context
     return config | biases | {"hidden_act": activation, "rope_theta": model.rope_base}
 
 

@@ -15,7 +15,7 @@ import torch
 from stoker import console, container
 from stoker.config import TrainSettings
 from stoker.errors import StokerError
-from stoker.train.world import launched_ranks, local_ranks
+from stoker.launcher import launched_ranks, local_ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GPU_REMEDY = (
@@ -52,10 +52,12 @@ class Compute:
             name = torch.cuda.get_device_name(self.device)
         elif self.device.type == "cpu":
             name += f" with {torch.get_num_threads()} thread(s)"
-        return f"{name}, computing in {self.precision}" + ", compiled" * self.compiled
+        mode = ", compiled" if self.compiled else ", not compiled" * (self.device.type == "cuda")
+        return f"{name}, computing in {self.precision}{mode}"
 
 
-def choose_compute(settings: TrainSettings, fixed_shapes: bool = True) -> Compute:
+def choose_compute(settings: TrainSettings, fixed_shapes: bool = False) -> Compute:
+    """Compiling pays by itself only for a training run whose batches have `fixed_shapes`."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     kind = (
         next(k for k in available if available[k]) if settings.device == "auto" else settings.device
@@ -86,13 +88,18 @@ def choose_compute(settings: TrainSettings, fixed_shapes: bool = True) -> Comput
         _keep_freed_memory()
         if precision != "fp32":
             console.note(f"{precision} is many times slower than fp32 on most CPUs.")
-    # The compiler's kernels need a Volta GPU or later.
-    can_compile = kind == "cuda" and torch.cuda.get_device_capability() >= (7, 0)
-    compiled = settings.compile == "always" or (
-        settings.compile == "auto" and can_compile and fixed_shapes
-    )
+    wanted = settings.compile == "auto" and kind == "cuda" and fixed_shapes
+    compiled = settings.compile == "always" or (wanted and _can_compile())
     name = f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind
     return Compute(torch.device(name), precision, compiled)
+
+
+def _can_compile() -> bool:
+    """Triton needs a Volta GPU or later, and a C compiler, which slim images lack."""
+    from torch.utils._triton import has_triton
+
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return has_triton() and bool(compiler)
 
 
 def _has_unseen_gpu() -> bool:

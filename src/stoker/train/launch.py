@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from stoker.config import Settings, fill
 from stoker.data.batches import BatchStream
 from stoker.data.corpus import Corpus
 from stoker.errors import StokerError
+from stoker.launcher import launched_rank
 from stoker.monitor.guard import Guard
 from stoker.monitor.writers import RunLog
 from stoker.optim.groups import Optimizers
@@ -85,7 +85,7 @@ def train(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> in
 def _print_parameter_names(given: Mapping[str, Any], run: RunFolder) -> int:
     settings = run.settings() if run.has_begun() else new_settings(given)[0]
     complete_shape(settings, None)
-    if os.environ.get("RANK", "0") == "0":
+    if launched_rank() == 0:
         console.say("\n".join(parameter_names(settings)))
     return 0
 

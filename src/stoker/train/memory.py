@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.config import Settings
+from stoker.launcher import local_ranks
 from stoker.model.lora import adapter_parameter_count
 from stoker.model.loss import default_chunk_rows
 from stoker.model.presets import block_parameter_count, parameter_count, table_parameter_count
 from stoker.optim.muon import batch_elements
 from stoker.train.device import Compute
-from stoker.train.world import local_ranks
 
 CPU_MICRO_BATCH_TOKENS = 2048
 GPU_MICRO_BATCH_TOKENS = 65_536

@@ -12,9 +12,9 @@ import torch
 from stoker import console
 from stoker.config import Settings
 from stoker.errors import StokerError
+from stoker.launcher import local_ranks
 from stoker.train.layout import tensor_parallel_problem
 from stoker.train.memory import Machine, default_micro_batch_size, estimate_memory
-from stoker.train.world import local_ranks
 
 USABLE_SHARE = 0.9
 TENSOR_SIZES = (1, 2, 4, 8)  # Tensor parallelism pays only within a node.

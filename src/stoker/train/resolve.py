@@ -15,6 +15,7 @@ from stoker.data.examples.sets import address_as, open_examples
 from stoker.data.sources import find_files, require_paths, store_prefix
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.errors import StokerError
+from stoker.launcher import launched_ranks
 from stoker.model.decoder import blank_decoder
 from stoker.model.lora import add_adapters
 from stoker.model.presets import preset_of
@@ -23,7 +24,6 @@ from stoker.train import recipe
 from stoker.train.feeds import RunData
 from stoker.train.run_folder import RunFolder
 from stoker.train.trained import Trained, open_trained
-from stoker.train.world import launched_ranks
 
 # What a run may set differently from the model that it starts from.
 FREE_OF_WEIGHTS = ("init_from", "dropout", "attention_dropout", "init_std")
@@ -98,7 +98,8 @@ def choose_format(data: DataSettings, text_first: bool, usual: DataSettings | No
         files = find_files(paths)
     if usual and not (data.source or data.target) and has_columns(files[0], usual, data.encoding):
         data.source, data.target = usual.source, usual.target
-    fill(data, format=data.format or detect_format(files, data, text_first))
+    is_named = data.text != DataSettings.text
+    fill(data, format=data.format or detect_format(files, data, text_first or is_named))
 
 
 def open_data(settings: Settings, run: RunFolder, tokenizer: Tokenizer | None) -> RunData:

@@ -70,7 +70,9 @@ class Saver:
         if not alone:
             dist.barrier(self._group)  # The leader has cleared what a crash left in the folder.
         try:
-            dcp.save(tensors, checkpoint_id=folder, process_group=self._group, no_dist=alone)
+            # Copying ahead would touch CUDA from this thread, and so open GPU 0 on every rank.
+            writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+            dcp.save(tensors, storage_writer=writer, process_group=self._group, no_dist=alone)
         except dcp.CheckpointException as error:
             raise StokerError(
                 f"A checkpoint could not be saved in {folder.parent}: {cause_of(error)}. Earlier "

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from stoker import console
 from stoker.errors import StokerError
+from stoker.launcher import launched_ranks, local_rank
 from stoker.sharding import rank_and_size
 
 Result = TypeVar("Result")
@@ -72,18 +73,6 @@ class World:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, operation, self._control)
         return tensor.tolist()
-
-
-def launched_ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
-
-
-def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ DEFAULT_CHAT_TEMPLATE = (
 )
 # Some templates print today's date, and a run must resume on the same tokens tomorrow.
 TEMPLATE_DATE = datetime.date(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
@@ -70,7 +71,8 @@ class ChatTemplate(Template):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
-        self.source = tokenizer.chat_template or default_chat_template(tokenizer)
+        source = tokenizer.chat_template or default_chat_template(tokenizer)
+        self.source = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), source)
         self._cues: dict[tuple[str, str], str] = {}
         try:
             self.pieces([Turn("user", "a"), Turn("assistant", "b")])
@@ -127,7 +129,6 @@ class ChatTemplate(Template):
                 add_generation_prompt=asking or not turns[-1].is_target,
                 bos_token=self.tokenizer.start_token or "",
                 eos_token=self.tokenizer.end_token,
-                date_string=TEMPLATE_DATE.strftime("%d %b %Y"),
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(f"the chat template refuses it ({error})") from None
