@@ -18,15 +18,11 @@ from stoker.doctor.running.environment import environment
 from stoker.doctor.running.watching import Outcome, watch
 from stoker.errors import StokerError
 
-TIMEOUT_SECONDS = 300
 _IS_BOOTED = "import sys; sys.exit('stoker_observe' not in sys.modules)"
 
 
 def examine_script(
-    script: Path,
-    args: Sequence[str] = (),
-    python: str | None = None,
-    timeout: float = TIMEOUT_SECONDS,
+    script: Path, args: Sequence[str], python: str | None, timeout: float
 ) -> Diagnosis:
     """Under a launcher, only rank 0's diagnosis holds anything."""
     if not script.is_file():

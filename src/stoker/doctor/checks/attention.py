@@ -48,8 +48,7 @@ def document_leak(run: Run) -> Iterator[Finding]:
     if effect := _leak(run, "other_document"):
         message = Text(
             "The batch marks where its documents start, yet changing one document moves the next "
-            "by "
-            f"{effect:.2g} of its size; it should be exactly 0.",
+            f"by {effect:.2g} of its size; it should be exactly 0.",
             f"batch 标出了文档边界，但改动一篇文档会使下一篇的输出变化 {effect:.2g}（相对值），"
             "本应严格为 0。",
         )
@@ -82,10 +81,8 @@ def padding_mask(run: Run) -> Iterator[Finding]:
     elif results.get("mask_is_used") and (effect := _leak(run, "masked")):
         message = Text(
             "The padding mask hides no key: changing masked tokens moves later outputs by "
-            f"{effect:.2g} "
-            "of their size. That is harmless while padding is on the right, and wrong as soon as "
-            "it "
-            "is on the left, as in batched generation.",
+            f"{effect:.2g} of their size. That is harmless while padding is on the right, and "
+            "wrong as soon as it is on the left, as in batched generation.",
             "填充掩码没有屏蔽任何 key：改动被屏蔽的 token 会使后面的输出变化 "
             f"{effect:.2g}（相对值）。只在右侧填充时无害，"
             "一旦左侧填充（例如批量生成）就会出错。",

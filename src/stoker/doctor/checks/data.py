@@ -91,8 +91,7 @@ def unshuffled_data(run: Run) -> Iterator[Finding]:
         name, is_certain = loader["dataset"], False
         found = Text(
             f"The dataset {name} yields the same first rows under any global seed, so it seems to "
-            "read in file "
-            "order",
+            "read in file order",
             f"{name} 在不同的全局随机种子下给出相同的开头，看起来是按文件顺序读取的",
         )
     elif loader.get("in_order"):

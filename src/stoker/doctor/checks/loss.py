@@ -31,9 +31,8 @@ def wrong_loss(run: Run) -> Iterator[Finding]:
     elif measured["imbalance"] > IMBALANCED or measured["misfit"] > MISFIT:
         message = Text(
             "The logits' gradient is not softmax minus one-hot, so the loss is no cross-entropy "
-            "over "
-            f"the vocabulary. A row sums to {measured['imbalance']:.2f} of its target's entry and "
-            f"misses that form by {measured['misfit']:.2f}; both should be near 0.",
+            f"over the vocabulary. A row sums to {measured['imbalance']:.2f} of its target's entry "
+            f"and misses that form by {measured['misfit']:.2f}; both should be near 0.",
             "logits 的梯度不是 softmax 减 one-hot，所以损失不是词表上的交叉熵。"
             f"每行之和是目标项的 {measured['imbalance']:.2f} 倍，"
             f"与该形式的偏差为 {measured['misfit']:.2f}，两者都应接近 0。",
@@ -122,8 +121,7 @@ def no_targets(run: Run) -> Iterator[Finding]:
         return
     message = Text(
         f"{share:.0%} of the rows, and {batches} of {len(run.passes)} whole batches, have no "
-        "target. "
-        "They cost time and teach nothing, and an empty batch has a loss of NaN or 0.",
+        "target. They cost time and teach nothing, and an empty batch has a loss of NaN or 0.",
         f"{share:.0%} 的样本没有任何目标，{len(run.passes)} 个 batch 中有 {batches} "
         "个完全没有目标。它们白白耗时，空 batch 的 loss 会是 NaN 或 0。",
     )
@@ -138,5 +136,5 @@ def no_targets(run: Run) -> Iterator[Finding]:
         "error" if batches or share > 0.5 else "warning",
         message,
         fix,
-        {"rows": share, "batches": batches},
+        {"share": share, "batches": batches},
     )

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from stoker.doctor.checks.run import Run, some_of
+from stoker.doctor.checks.run import Run
 from stoker.doctor.findings import Finding, Skipped, Text
 
 ODD_EXCESS, RUINOUS_EXCESS = 1.0, 3.0  # nats above uniform guessing
@@ -53,7 +53,7 @@ def initial_loss(run: Run) -> Iterator[Finding]:
     )
     evidence = {
         "loss": first["loss"],
-        "uniform": uniform,
+        "uniform_loss": uniform,
         "tensor": name,
         "scale": head["rms"],
         "tied": tied,
@@ -108,8 +108,8 @@ def lost_updates(run: Run) -> Iterator[Finding]:
     )
     fix = Text(
         "Keep the model in fp32 and compute under torch.autocast (Lightning: "
-        "precision='bf16-mixed'; "
-        "Trainer: bf16=True, after from_pretrained(..., dtype=torch.float32)).",
+        "precision='bf16-mixed'; Trainer: bf16=True, after from_pretrained(..., "
+        "dtype=torch.float32)).",
         "模型保持 fp32，用 torch.autocast 计算（Lightning：precision='bf16-mixed'；Trainer："
         "bf16=True，并用 dtype=torch.float32 加载模型）。",
     )
@@ -119,7 +119,7 @@ def lost_updates(run: Run) -> Iterator[Finding]:
     evidence = {
         "share": share,
         "rate": worst["rate"],
-        "tensors": some_of([e["name"] for e in stuck], 10),
+        "tensors": [each["name"] for each in stuck[:100]],
     }
     yield Finding("lost-updates", "error" if ruinous else "warning", message, fix, evidence)
 
@@ -141,8 +141,7 @@ def _harmed_tables(run: Run) -> Iterator[Finding]:
         if cast["kind"] == "complex":
             message = Text(
                 f"{what}, which dropped its imaginary half. RoPE now scales by a cosine and "
-                "rotates "
-                "nothing, so attention cannot tell how far apart two tokens are.",
+                "rotates nothing, so attention cannot tell how far apart two tokens are.",
                 f"{what_zh}，虚部被丢弃。RoPE 现在只是乘以余弦而不再旋转，"
                 "注意力无法得知两个 token 的距离。",
             )

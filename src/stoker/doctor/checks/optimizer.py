@@ -84,9 +84,8 @@ def accumulation(run: Run) -> Iterator[Finding]:
         ratio, fewest, most = worst
         message = Text(
             f"In one step, micro-batches of {fewest:,} and {most:,} targets weigh the same, so a "
-            "token "
-            f"of the first counts {ratio:.2f} times as much. The result depends on how the batch "
-            "is split.",
+            f"token of the first counts {ratio:.2f} times as much. The result depends on how the "
+            "batch is split.",
             f"同一步中，含 {fewest:,} 个和 {most:,} 个目标的 micro-batch 权重相同，"
             f"前者的每个 token 权重是后者的 {ratio:.2f} 倍。训练结果会随 batch 的切分方式而变。",
         )
@@ -140,8 +139,8 @@ def learning_rate(run: Run) -> Iterator[Finding]:
     elif ratio > HIGH_RATIO or _has_wrecked_pretraining(run):
         message = Text(
             f"At the peak rate of {peak:.2g}, one step changes a typical matrix by {ratio:.0%} of "
-            "its "
-            "initial size, where about 1% is usual. Each step undoes what the last ones learned.",
+            "its initial size, where about 1% is usual. Each step undoes what the last ones "
+            "learned.",
             f"在峰值学习率 {peak:.2g} 下，一步就把典型矩阵改变了其初始大小的 {ratio:.0%}，"
             "通常约为 1%。每一步都在毁掉之前学到的东西。",
         )

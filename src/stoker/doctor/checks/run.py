@@ -8,6 +8,7 @@ from stoker.doctor.findings import Skipped
 from stoker.doctor.observe.rows import agreement, run_length
 
 MIN_TARGETS = 16
+NAMES_SHOWN = 3
 CLEAR_AGREEMENT = 0.9
 
 
@@ -108,5 +109,7 @@ class Run:
         return first is not None and first["loss"] < 0.85 * self.uniform_loss
 
 
-def some_of(names: list[str], shown: int = 3) -> str:
-    return ", ".join(names[:shown]) + (f" (+{len(names) - shown})" if len(names) > shown else "")
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:NAMES_SHOWN]) + (
+        f" (+{len(names) - NAMES_SHOWN})" if len(names) > NAMES_SHOWN else ""
+    )

@@ -38,8 +38,8 @@ def schedule(run: Run) -> Iterator[Finding]:
     speed = (steps[-1]["ticks"] - steps[-3]["ticks"]) / 2
     evidence = {
         "ticks_a_step": speed,
-        "warmup": curve.warmup,
-        "span": curve.end,
+        "warmup_ticks": curve.warmup,
+        "span_ticks": curve.end,
         "planned_steps": planned,
     }
     span = curve.end or curve.warmup
@@ -75,9 +75,8 @@ def schedule(run: Run) -> Iterator[Finding]:
 
     backwards = len(steps[-1]["backwards"])
     if not planned and speed == backwards > 1:
-        planned = (
-            span  # It ticks with the micro-batches, and spans are nearly always given in steps.
-        )
+        # It ticks with the micro-batches, and spans are nearly always given in steps.
+        planned = span
     if not planned:
         raise Skipped(
             "the script does not show how long it means to run", "看不出脚本计划训练多少步"
@@ -106,8 +105,7 @@ def schedule(run: Run) -> Iterator[Finding]:
     elif curve.warmup > 1.5 * ticks:
         message = Text(
             f"The warm-up takes {curve.warmup / speed:,.0f} steps and the run has {planned:,}, so "
-            "the "
-            f"rate never passes {curve.share_at(ticks):.0%} of its peak.",
+            f"the rate never passes {curve.share_at(ticks):.0%} of its peak.",
             f"warm-up 需要 {curve.warmup / speed:,.0f} 步，而训练只有 {planned:,} 步，"
             f"学习率最高只到峰值的 {curve.share_at(ticks):.0%}。",
         )
@@ -120,8 +118,7 @@ def schedule(run: Run) -> Iterator[Finding]:
     ):
         message = Text(
             f"The schedule spans about {curve.end / speed:,.0f} steps and the run has {planned:,}, "
-            "so "
-            f"it ends at {curve.share_at(ticks):.0%} of the peak rate and misses the gain that "
+            f"so it ends at {curve.share_at(ticks):.0%} of the peak rate and misses the gain that "
             "decay brings.",
             f"调度跨度约 {curve.end / speed:,.0f} 步，而训练只有 {planned:,} 步，"
             f"结束时学习率仍是峰值的 {curve.share_at(ticks):.0%}，得不到衰减带来的收益。",

@@ -27,7 +27,7 @@ def token_range(run: Run) -> Iterator[Finding]:
             f"数据中出现 id {found['id']:,}，而表的范围是 0 到 {found['rows'] - 1:,}。查表会崩溃，"
             "在 GPU 上表现为 device-side assert。",
         )
-        yield Finding("token-range", "error", message, resize, found | {"tokenizer": size or None})
+        yield Finding("token-range", "error", message, resize, found | {"vocab_size": size or None})
         return
     rows = run.passes[0]["rows"]
     seen = [token for row in run.rows for token in row.real]
@@ -38,7 +38,7 @@ def token_range(run: Run) -> Iterator[Finding]:
             f"tokenizer 有 {size:,} 个 token，而 embedding 只有 {rows:,} 行。"
             "遇到超出的 token 时训练就会崩溃。",
         )
-        yield Finding("token-range", "warning", message, resize, {"tokenizer": size, "rows": rows})
+        yield Finding("token-range", "warning", message, resize, {"vocab_size": size, "rows": rows})
     elif (
         size > 1.02 * UINT16
         and len(seen) >= TOKENS_THAT_SHOULD_SHOW_A_HIGH_ID
@@ -46,15 +46,14 @@ def token_range(run: Run) -> Iterator[Finding]:
     ):
         message = Text(
             f"The tokenizer has {size:,} tokens, yet none of {len(seen):,} ids seen is above "
-            "65,535. "
-            "They were most likely stored as uint16, which turns each higher id into another "
-            "token.",
+            "65,535. They were most likely stored as uint16, which turns each higher id into "
+            "another token.",
             f"tokenizer 有 {size:,} 个 token，但看到的 {len(seen):,} 个 id 都不超过 65,535。"
             "它们很可能被存成了 uint16，较大的 id 回绕成了别的 token。",
         )
         fix = Text("Tokenise again, and store the ids as int32.", "重新分词，并用 int32 存储 id。")
         yield Finding(
-            "token-range", "error", message, fix, {"tokenizer": size, "largest_id": max(seen)}
+            "token-range", "error", message, fix, {"vocab_size": size, "largest_id": max(seen)}
         )
 
 

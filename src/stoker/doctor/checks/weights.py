@@ -25,8 +25,7 @@ _UNTRAINED = {
         ),
         Text(
             "Create the optimizer after the model's last change, from all of its parameters. If "
-            "they "
-            "are meant to stay, set requires_grad=False.",
+            "they are meant to stay, set requires_grad=False.",
             "在模型最后一次改动之后，用全部参数创建优化器。如果本来就不想训练它们，"
             "请设 requires_grad=False。",
         ),
@@ -120,8 +119,7 @@ def replica_drift(run: Run) -> Iterator[Finding]:
         )
         fix = Text(
             "Wrap the whole model in DistributedDataParallel, call the wrapper and not .module, "
-            "and "
-            "leave no_sync before the last backward pass.",
+            "and leave no_sync before the last backward pass.",
             "用 DistributedDataParallel 包装整个模型，调用包装后的对象而不是 .module，"
             "并在最后一次反向传播之前退出 no_sync。",
         )

@@ -230,11 +230,9 @@ class PassWatcher:
         training: bool = True,
         inplace: bool = False,
     ) -> None:
-        if not self.paused and self.current is not None and torch.is_grad_enabled() and p > 0:
-            state = "dropouts_on" if training else "dropouts_off"
-            self.current.entry[state] = self.current.entry.get(state, 0) + 1
-            if not training and self._stack:
-                self.current.dropouts_off.append(self._stack[-1].module)
+        is_off = p > 0 and not training and torch.is_grad_enabled()
+        if is_off and not self.paused and self.current is not None and self._stack:
+            self.current.dropouts_off.append(self._stack[-1].module)
 
     def names(self) -> dict[Any, str]:
         """Of modules and parameters. Those that the model calls without owning say so."""

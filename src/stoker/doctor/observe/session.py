@@ -3,7 +3,6 @@
 import atexit
 import json
 import os
-import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,6 @@ class Session:
 
     def at_exit(self) -> None:
         if self.observer.record["passes"]:
-            self.observer.record["crashed"] = hasattr(sys, "last_value")
             self._finish(with_peers=False)
 
 

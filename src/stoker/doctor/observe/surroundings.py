@@ -28,21 +28,14 @@ def find_tokenizer() -> dict[str, Any] | None:
     found = [each for each in gc.get_objects() if issubclass(type(each), base)]
     if len({len(each) for each in found}) == 1:
         one = found[0]
-        ids = {role: getattr(one, f"{role}_token_id") for role in ("bos", "eos", "pad")}
         special = sorted({*one.all_special_ids, *one.added_tokens_decoder})
-        return {"size": len(one), "special": special, **ids}
+        return {"size": len(one), "special": special, "eos": one.eos_token_id}
     for each in _variables_on_stack():
         if issubclass(type(each), _class("tokenizers", "Tokenizer")) and not found:
             ends = [i for i in map(each.token_to_id, END_TOKENS) if i is not None]
             special = sorted(each.get_added_tokens_decoder())
             eos = ends[0] if len(ends) == 1 else None
-            return {
-                "size": each.get_vocab_size(),
-                "special": special,
-                "eos": eos,
-                "bos": None,
-                "pad": None,
-            }
+            return {"size": each.get_vocab_size(), "special": special, "eos": eos}
     return None
 
 
