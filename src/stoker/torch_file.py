@@ -7,12 +7,15 @@ they are asked for, since most of such a file is optimizer state.
 
 import contextlib
 import io
+import mmap
 import pickle
+import pickletools
 import zipfile
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,6 +54,10 @@ class Placeholder:
     __call__ = __setitem__ = append = extend = add = _ignore
 
 
+class UnreadTensor(Placeholder):
+    """A tensor that is sparse, sharded, quantised or of a rare type."""
+
+
 class _Storage(NamedTuple):
     dtype: torch.dtype
     key: str
@@ -81,14 +88,31 @@ class StoredTensor(NamedTuple):
         return values.as_strided(self.shape, self.stride, self.offset)
 
 
+def _stored_tensor(storage: Any, offset: Any, shape: Any, stride: Any, *_: Any) -> StoredTensor:
+    if not all(type(number) is int and number >= 0 for number in (offset, *shape, *stride)):
+        raise ValueError("a tensor has no valid shape")
+    return StoredTensor(storage, offset, tuple(shape), tuple(stride))
+
+
+def _next_pickle(file: Any) -> io.BytesIO:
+    """The unpickler allocates whatever a damaged length or memo index says, so they come first."""
+    start = file.tell()
+    for count, (operation, argument, _) in enumerate(pickletools.genops(file)):
+        if operation.name.endswith("PUT") and (argument or 0) > count:
+            raise ValueError("its pickle numbers more objects than it holds")
+    end = file.tell()
+    file.seek(start)
+    return io.BytesIO(file.read(end - start))
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(
         self,
-        file: IO[bytes],
+        file: Any,
         read_storage: Callable[[str], bytes],
         map_storage: Callable[[str], Any],
     ) -> None:
-        super().__init__(file, encoding="latin1")
+        super().__init__(_next_pickle(file), encoding="latin1")
         self.read_storage, self.map_storage = read_storage, map_storage
         self.storage_sizes: dict[str, int] = {}
 
@@ -97,9 +121,11 @@ class _Unpickler(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return OrderedDict
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda *arguments: StoredTensor(*arguments[:4])
-            case "torch._utils", "_rebuild_parameter":
+                return lambda *arguments: _stored_tensor(*arguments)  # A pickle may set attributes.
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
+            case "torch._utils" | "torch._tensor", _ if name.startswith("_rebuild"):
+                return UnreadTensor
             case "torch", _ if name in _STORAGE_TYPES:
                 return _STORAGE_TYPES[name]
         return Placeholder
@@ -115,9 +141,10 @@ class _Unpickler(pickle.Unpickler):
 def read_torch_file(path: Path) -> Any:
     """The saved object, with a `StoredTensor` for each tensor."""
     with path.open("rb") as file, reading(path):
-        is_zip = file.read(4) == b"PK\x03\x04"
-        file.seek(0)
-        return _read_zip(path) if is_zip else _read_legacy(path, file)
+        if file.read(4) == b"PK\x03\x04":
+            return _read_zip(path)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            return _read_legacy(path, mapped)
 
 
 @contextlib.contextmanager
@@ -133,9 +160,15 @@ def reading(what: object) -> Iterator[None]:
 
 def _read_zip(path: Path) -> Any:
     archive: Any = torch.PyTorchFileReader(str(path))  # Its stub lacks get_record_offset.
-    pickled = io.BytesIO(archive.get_record("data.pkl"))
     with zipfile.ZipFile(path) as listing:
         members = {each.filename.partition("/")[2]: each for each in listing.infolist()}
+
+    def read(name: str) -> bytes:
+        # PyTorch does not verify the checksum. It is 0 where it was not worked out.
+        data = archive.get_record(name)
+        if members[name].CRC not in (0, zlib.crc32(data)):
+            raise ValueError(f"the checksum of {name} is wrong")
+        return data
 
     def map_storage(key: str) -> Any:
         member = members[f"data/{key}"]
@@ -143,7 +176,8 @@ def _read_zip(path: Path) -> Any:
             return None
         return _map(path, archive.get_record_offset(f"data/{key}"), member.file_size)
 
-    return _Unpickler(pickled, lambda key: archive.get_record(f"data/{key}"), map_storage).load()
+    pickled = io.BytesIO(read("data.pkl"))
+    return _Unpickler(pickled, lambda key: read(f"data/{key}"), map_storage).load()
 
 
 def _map(path: Path, start: int, size: int) -> Any:
@@ -151,7 +185,7 @@ def _map(path: Path, start: int, size: int) -> Any:
     return np.memmap(path, np.uint8, "c", start, size)
 
 
-def _read_legacy(path: Path, file: IO[bytes]) -> Any:
+def _read_legacy(path: Path, file: mmap.mmap) -> Any:
     """Five pickles in a row; then each storage, as an 8-byte count and its values."""
     spans: dict[str, tuple[int, int]] = {}
 
