@@ -97,3 +97,14 @@ def test_a_file_that_is_cut_short(tmp_path, save):
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(StokerError, match=r"damaged|cannot be read"):
         examine_file(path, None, None)
+
+
+def test_tensors_that_are_not_examined_are_counted(tmp_path):
+    others = [
+        torch.arange(3),
+        torch.ones(2, dtype=torch.complex64),
+        torch.ones(2, dtype=torch.float8_e4m3fn),
+        torch.ones(1).expand(10**6, 10**6),
+    ]
+    torch.save({"weight": torch.randn(4), "others": others}, tmp_path / "saved")
+    assert examine_file(tmp_path / "saved").context[-1].startswith("Left out (4): tensors")

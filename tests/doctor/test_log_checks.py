@@ -142,7 +142,7 @@ READINGS = {
 def test_real_logs(shared, name):
     diagnosis = examine_file(shared / "logs" / name, None, None)
     assert alarms(diagnosis) == READINGS[name]
-    assert len(diagnosis.context) == 2  # Nothing was left out.
+    assert all("no scalars" in note for note in diagnosis.context[2:])  # Only text is left out.
 
 
 def test_two_readers_agree(shared):

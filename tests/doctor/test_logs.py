@@ -59,7 +59,7 @@ def check(curves, tag, expected):
 def test_the_same_losses_in_every_form(read, text):
     curves = read(text)
     check(curves, "loss", {10: 3.5, 2000: 2.25})
-    assert curves.notes == []
+    assert all("above the header" in note or "without numbers" in note for note in curves.notes)
 
 
 def test_lightnings_sparse_rows(read):
@@ -93,7 +93,7 @@ def test_megatron_drops_the_loss_of_nan_and_of_skipped_steps(read):
     check(curves, "loss", {20: 6.1, 30: nan})
     check(curves, "val_loss", {20: 6.25})
     assert (curves.planned_steps, curves.baselines) == (500, {"uniform_loss": math.log(1000)})
-    assert curves.notes == ["Left out (1): unfinished or damaged lines."]
+    assert curves.notes == ["Left out (1): unfinished or damaged lines, first at line 6."]
 
 
 def test_a_restart_replaces_the_steps_after_it(read):
@@ -134,7 +134,7 @@ def test_event_files_of_a_restart_that_is_still_writing(tmp_path):
     newest.write_bytes(newest.read_bytes()[:-5])
     curves = read_log(tmp_path / "tensorboard")
     check(curves, "loss", {1: 5, 2: 4, 3: 3, 4: 2})
-    assert curves.notes[0] == "Left out (1): unfinished or damaged records."
+    assert "Left out (1): unfinished or damaged records." in curves.notes
 
 
 @pytest.mark.parametrize("text", ["", "hello\n", "a,b\n1,2\n", '{"log_history": []}', "\0\1\2"])

@@ -41,9 +41,17 @@ def run(arguments: Namespace) -> int:
 
 def _examine(arguments: Namespace) -> Diagnosis:
     if arguments.script_args is None:
+        if arguments.python:
+            raise StokerError(f"--python is for a script, and {arguments.target} is no .py file.")
         from stoker.doctor.files import examine_file
 
-        return examine_file(arguments.target, arguments.vocab_size, arguments.unigram_entropy)
+        encoding = arguments.given.get("data.encoding", "utf-8")
+        return examine_file(
+            arguments.target, arguments.vocab_size, arguments.unigram_entropy, encoding
+        )
+    for name in ("vocab_size", "unigram_entropy", "data.encoding"):
+        if getattr(arguments, name) is not None:
+            raise StokerError(f"--{name} is for a log. A script's own flags go after the script.")
     from stoker.doctor.live import examine_script
 
     return examine_script(

@@ -5,5 +5,6 @@ from stoker.report.page import write_report
 
 
 def run(arguments: Namespace) -> None:
-    page = write_report(arguments.runs, arguments.page, arguments.lang)
+    encoding = arguments.given.get("data.encoding", "utf-8")
+    page = write_report(arguments.runs, arguments.page, arguments.lang, encoding)
     console.say(f"Wrote {page}.")

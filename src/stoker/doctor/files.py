@@ -4,19 +4,19 @@ import math
 from pathlib import Path
 
 from stoker.doctor.findings import Diagnosis
-from stoker.doctor.logs import holds_log, read_log
+from stoker.doctor.logs import holds_log, read_log, workbook
+from stoker.doctor.logs.folders import files_named
 from stoker.doctor.symptoms import diagnose_log
 from stoker.errors import StokerError
 
 
 def examine_file(
-    path: Path, vocab_size: int | None = None, unigram_entropy: float | None = None
+    path: Path,
+    vocab_size: int | None = None,
+    unigram_entropy: float | None = None,
+    encoding: str = "utf-8",
 ) -> Diagnosis:
     """The two numbers place a log's loss, and override what the log itself says."""
-    if vocab_size is not None and vocab_size < 2:
-        raise StokerError(f"The vocabulary size must be at least 2, not {vocab_size}.")
-    if unigram_entropy is not None and not 0 < unigram_entropy < math.inf:
-        raise StokerError(f"The unigram entropy must be above 0, not {unigram_entropy}.")
     try:
         if checkpoints := _checkpoint_files(path):
             from stoker.doctor.checkpoint import diagnose_checkpoint  # Logs need no torch.
@@ -24,7 +24,7 @@ def examine_file(
             return diagnose_checkpoint(checkpoints)
     except OSError as error:
         raise StokerError(f"{path} cannot be read: {error.strerror or error}.") from None
-    curves = read_log(path)
+    curves = read_log(path, encoding)
     if vocab_size:
         curves.baselines["uniform_loss"] = math.log(vocab_size)
     if unigram_entropy:
@@ -37,9 +37,9 @@ def examine_file(
 def _checkpoint_files(path: Path) -> list[Path]:
     """The file itself, or the shards in a model's folder that has no log."""
     if path.is_dir():
-        shards = sorted(path.glob("*.safetensors")) or sorted(path.glob("pytorch_model*.bin"))
+        shards = files_named(path, "*.safetensors") or files_named(path, "pytorch_model*.bin")
         return shards if shards and not holds_log(path) else []
-    if not path.is_file():
+    if not path.is_file() or workbook.recognises(path):
         return []
     with path.open("rb") as file:
         head = file.read(10)

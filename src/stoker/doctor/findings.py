@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 Evidence = TypeVar("Evidence")
+JSON_VERSION = 1
 
 
 class Text(str):
@@ -119,6 +120,7 @@ class Diagnosis:
             for finding in self.findings
         ]
         return {
+            "version": JSON_VERSION,
             "findings": findings,
             "checked": self.checked,
             "skipped": {code: reason.in_language(lang) for code, reason in self.skipped.items()},

@@ -22,12 +22,14 @@ FILE_NAME = "report.html"
 SIGNATURE = "<!doctype html>\n<!-- stoker report -->\n"
 
 
-def write_report(paths: Sequence[Path], out: Path | None = None, lang: str = "en") -> Path:
+def write_report(
+    paths: Sequence[Path], out: Path | None = None, lang: str = "en", encoding: str = "utf-8"
+) -> Path:
     """Returns where the page is: by default inside a single run, or else in the current folder."""
     if out is None:
         out = (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / FILE_NAME
     _require_ours_or_absent(out)
-    runs = [read_log(path) for path in paths]
+    runs = [read_log(path, encoding) for path in paths]
     target = out.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     files.write_text(target, render(_told_apart(runs, paths), lang))

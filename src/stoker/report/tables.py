@@ -11,7 +11,7 @@ from stoker import console
 from stoker.doctor.logs.curves import Curves, Event, Sample
 from stoker.report import thinning
 
-ROUTINE = ("start", "checkpoint", "finish", "finding")
+ROUTINE = ("start", "baseline", "checkpoint", "finish", "finding")
 ENDINGS = {"finish": "finished", "stop": "stopped", "give_up": "gave up"}
 MOST_EVENTS, MOST_SAMPLES, MOST_CHARACTERS = 300, 24, 4000
 MISSING = "–"

@@ -13,8 +13,7 @@ Item = TypeVar("Item")
 
 
 def finite(series: Series) -> Series:
-    kept = np.isfinite(series.values)
-    return Series(series.steps[kept], series.values[kept])
+    return series.where(np.isfinite(series.values))
 
 
 def _edges(length: int, stretches: int) -> NDArray[np.int64]:

@@ -7,7 +7,9 @@ from stoker import console
 from stoker.doctor.checkpoint import checks
 from stoker.doctor.checkpoint.contents import read_contents
 from stoker.doctor.findings import Diagnosis, Text
+from stoker.doctor.logs.omissions import Omissions
 
+_UNREAD = Text("tensors that are not plain floating-point ones", "不是普通浮点类型的张量")
 CHECKS = {
     "non-finite": checks.non_finite,
     "lost-updates": checks.lost_updates,
@@ -29,4 +31,7 @@ def diagnose_checkpoint(paths: Sequence[Path]) -> Diagnosis:
             f"{name}：{weights:,} 个权重张量（{values} 个数值），{state:,} 个优化器状态张量。",
         )
     )
+    omissions = Omissions()
+    omissions.add(_UNREAD, contents.unread)
+    diagnosis.context += omissions.notes()
     return diagnosis

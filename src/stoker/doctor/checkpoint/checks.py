@@ -26,7 +26,7 @@ def _named(tensors: Sequence[Summary]) -> Text:
 
 
 def _evidence(tensors: Sequence[Summary]) -> dict[str, object]:
-    return {"tensors": [tensor.name for tensor in tensors[:50]], "count": len(tensors)}
+    return {"tensors": [tensor.name for tensor in tensors[:100]], "count": len(tensors)}
 
 
 def _weights(contents: Contents) -> list[Summary]:
@@ -95,7 +95,7 @@ def lost_updates(contents: Contents) -> Iterator[Finding]:
             f"在 {worst.name} 中则是 {worst_share:.0%}。"
         )
     is_grave = share >= 0.5 or (worst_share >= 0.9 and len(worst.shape) > 1)
-    evidence = _evidence(trained) | {"dtype": kind, "rate": contents.rate, "immovable": share}
+    evidence = _evidence(trained) | {"dtype": kind, "rate": contents.rate, "share": share}
     yield Finding("lost-updates", "error" if is_grave else "warning", Text(en, zh), fix, evidence)
 
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from stoker.doctor.checkpoint.summary import Summary, summarise
 from stoker.errors import StokerError
-from stoker.torch_file import Placeholder, StoredTensor, read_torch_file, reading
+from stoker.torch_file import Placeholder, StoredTensor, UnreadTensor, read_torch_file, reading
 
 _OPTIMIZER = re.compile(r"(^|\.)(optim\w*|opt|state\.\d+)\.")
 # What trainers keep beside the model. A best score starts at infinity.
@@ -24,6 +24,7 @@ class Contents:
     optimizer: list[Summary] = field(default_factory=list)
     rate: float | None = None  # the highest that the optimizer's groups show
     step: int | None = None
+    unread: int = 0  # tensors of any kind that the checks do not suit
 
     def add(self, summary: Summary) -> None:
         (self.optimizer if _OPTIMIZER.search(summary.name) else self.weights).append(summary)
@@ -47,7 +48,9 @@ def _read_safetensors(path: Path, contents: Contents) -> None:
                 tensor = file.get_tensor(name)
                 if tensor.is_floating_point() and tensor.numel():
                     contents.add(summarise(name, tensor, None))
-    except (SafetensorError, NotImplementedError) as error:
+                else:
+                    contents.unread += 1
+    except (SafetensorError, RuntimeError) as error:
         raise StokerError(f"{path} cannot be read as safetensors: {error}") from None
 
 
@@ -61,20 +64,26 @@ def _read_pickled(path: Path, contents: Contents) -> None:
         contents.step = next((numbers[name] for name in counters if name in numbers), None)
         seen: dict[object, Summary] = {}
         for name, leaf in leaves:
-            if not isinstance(leaf, StoredTensor) or not leaf.shape or _BOOKKEEPING.match(name):
+            if not isinstance(leaf, StoredTensor | UnreadTensor) or _BOOKKEEPING.match(name):
                 continue
-            if not leaf.is_floating_point or 0 in leaf.shape:
+            if isinstance(leaf, StoredTensor) and not leaf.shape:
+                continue  # A counter or a score.
+            if isinstance(leaf, UnreadTensor) or not leaf.is_floating_point or 0 in leaf.shape:
+                contents.unread += 1
                 continue
             name, place = _WRAPPERS.sub("", name), (leaf.storage.key, leaf.offset, leaf.shape)
             if place in seen:
                 seen[place].shared_with = name
+            elif (tensor := leaf.mapped()).nbytes > tensor.untyped_storage().nbytes():
+                contents.unread += 1  # An expanded view, which could be of any size.
             else:
-                seen[place] = summarise(name, leaf.mapped(), contents.rate)
+                seen[place] = summarise(name, tensor, contents.rate)
                 contents.add(seen[place])
 
 
 def _leaves(value: Any, name: str, visited: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, StoredTensor) or not isinstance(value, dict | list | tuple | Placeholder):
+    is_tensor = isinstance(value, StoredTensor | UnreadTensor)
+    if is_tensor or not isinstance(value, dict | list | tuple | Placeholder):
         yield name, value
     elif id(value) not in visited:  # A pickle may hold cycles.
         visited.add(id(value))

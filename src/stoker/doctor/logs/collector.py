@@ -1,41 +1,31 @@
 """From numbers in the order they were written to curves in order of step."""
 
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.doctor.findings import Text
-from stoker.doctor.logs.curves import Curves, Event, Series
-from stoker.doctor.logs.names import tags_of
+from stoker.doctor.logs.curves import STEP_LIMIT, Curves, Event, Series
+from stoker.doctor.logs.names import LOSSES, tags_of
+from stoker.doctor.logs.omissions import SUPERSEDED, Omissions
 
-UNREAD_LINES = Text("unfinished or damaged lines", "未写完或已损坏的行")
-_SUPERSEDED = Text(
-    "losses of steps that were logged again, or undone by a restart",
-    "重复记录或因重启而作废的损失值",
-)
-
-
-def left_out(counts: Mapping[Text, int]) -> list[Text]:
-    return [
-        Text(f"Left out ({n:,}): {what}.", f"已略过（{n:,}）：{what.zh}。")
-        for what, n in counts.items()
-        if n
-    ]
+NO_STEP = Text("rows without a step", "没有步数的行")
 
 
 class Collector:
     def __init__(self, name: str, source: str) -> None:
         self.curves = Curves(name, source=source)
-        self.passed_over: Counter[Text] = Counter()
+        self.omissions = Omissions()
+        self.columns: list[str] = []  # of a table, to list if it lacks one that is needed
         self._points: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self._written = 0
 
-    def add(self, step: int, values: Mapping[str, float]) -> None:
-        if not 0 <= step < 2**53:
-            self.passed_over[UNREAD_LINES] += 1
+    def add(self, step: float, values: Mapping[str, float]) -> None:
+        if not 0 <= step < STEP_LIMIT:
+            self.omissions.add(NO_STEP)
             return
         self._written += 1
         for name, value in values.items():
@@ -43,14 +33,15 @@ class Collector:
 
     @property
     def has_loss(self) -> bool:
-        return not tags_of(self._points).keys().isdisjoint({"loss", "val_loss"})
+        return not tags_of(self._points).keys().isdisjoint(LOSSES)
 
     def finish(self) -> Curves:
-        renamed = {name: tag for tag, name in tags_of(self._points).items()}
+        tags = tags_of(self._points)
+        # A name that is our tag for another of the log's names gives way.
+        renamed = {tag: f"{tag} (2)" for tag in tags} | {name: tag for tag, name in tags.items()}
         tables = {
             renamed.get(name, name): np.array(points).reshape(-1, 3)
             for name, points in self._points.items()
-            if name in renamed or name not in renamed.values()
         }
         tables.pop("step", None)
         restarts = _restarts(tables.get("loss", np.empty((0, 3))))
@@ -58,15 +49,13 @@ class Collector:
         limits = np.append(np.minimum.accumulate(restarts[::-1, 1])[::-1], np.inf)
         for tag, table in tables.items():
             launch = np.searchsorted(restarts[:, 0], table[:, 0], side="right")
-            _, steps, values = table[table[:, 1] <= limits[launch]][::-1].T
-            steps, newest = np.unique(steps.astype(np.int64), return_index=True)
-            if len(steps):
-                values = np.where(np.isfinite(values), values, np.nan)
-                self.curves.series[tag] = Series(steps, values[newest])
-            if tag == "loss":
-                self.passed_over[_SUPERSEDED] += len(table) - len(steps)
+            _, steps, values = table[table[:, 1] <= limits[launch]].T
+            if series := Series.of(steps, values):
+                self.curves.series[tag] = series
+            if tag in LOSSES:
+                self.omissions.add(SUPERSEDED, len(table) - len(series))
         self.curves.events += [Event(int(step), "start") for step in restarts[:, 1]]
-        self.curves.notes += left_out(self.passed_over)
+        self.curves.notes += self.omissions.notes()
         return self.curves
 
 

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 
 from stoker.doctor.findings import Text
 
+# A larger value counts as not finite, so that sums and squares of the rest never overflow.
+LARGEST = 1e100
+STEP_LIMIT = 2**53
+
 
 @dataclass(frozen=True)
 class Series:
@@ -15,6 +19,13 @@ class Series:
 
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, steps: NDArray[Any], values: NDArray[np.float64]) -> "Series":
+        """From points in the order they were written. A step keeps its last value."""
+        steps, last = np.unique(steps[::-1].astype(np.int64), return_index=True)
+        values = values[::-1][last]
+        return cls(steps, np.where(np.abs(values) < LARGEST, values, np.nan))
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -43,7 +54,7 @@ class Sample:
 class Curves:
     name: str
     series: dict[str, Series] = field(default_factory=dict)
-    # `uniform_loss` and `unigram_entropy`, where they are known.
+    # `uniform_loss`, `unigram_entropy` and `val_loss_before_tuning`, where they are known.
     baselines: dict[str, float] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)

@@ -11,15 +11,22 @@ EVENT_FILES = "*tfevents*"
 
 def logs_in(folder: Path) -> list[Path]:
     """One file, or the event files of one run with the oldest first, or nothing."""
+    if found := files_named(folder, "metrics.jsonl"):
+        return found[:1]
     for pattern in ("trainer_state.json", "metrics.csv", EVENT_FILES):
         for depth in range(DEPTH):
-            found = [path for path in folder.glob("*/" * depth + pattern) if path.is_file()]
-            if found:
+            if found := files_named(folder, "*/" * depth + pattern):
                 found.sort(key=_in_natural_order)
                 _require_one_run(found, folder)
                 newest = [path for path in found if path.parent == found[-1].parent]
                 return newest if pattern == EVENT_FILES else found[-1:]
     return []
+
+
+def files_named(folder: Path, pattern: str) -> list[Path]:
+    """In upper or lower case."""
+    either = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
+    return sorted(path for path in folder.glob(either) if path.is_file())
 
 
 def _in_natural_order(path: Path) -> list[str]:

@@ -1,8 +1,11 @@
 """Which of a log's own names is the step, the loss, the rate and so on."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
+LOSSES = {"loss", "val_loss"}
+LONGEST_NAME = 200
 _TRAIN, _VAL = "(train|training|trn)", "(val|valid|validation|eval|evaluation|dev)"
 _NOT_TRAINING_LOSS = "val|eval|dev_|test|scale|ppl|aux|z_loss|train_train|best|local|_m(in|ax)$"
 # For each of our tags, its spellings with the best first.
@@ -47,5 +50,6 @@ def tags_of(names: Iterable[str]) -> dict[str, str]:
 
 def _plain(name: str) -> str:
     # Weights & Biases exports `run name - train/loss`, and people add a unit in brackets.
-    name = re.sub(r"\s[(\[].*[)\]]\s*$", "", name.rpartition(" - ")[2])
+    name = unicodedata.normalize("NFKC", name.rpartition(" - ")[2].strip()[:LONGEST_NAME])
+    name = re.sub(r"\s[(\[].*[)\]]$", "", name)
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_")

@@ -3,44 +3,52 @@
 import functools
 import math
 import re
-from collections.abc import Iterable
+import unicodedata
 
-from stoker.doctor.logs.collector import UNREAD_LINES, Collector
-from stoker.doctor.logs.names import tags_of
+from stoker.doctor.logs.collector import Collector
+from stoker.doctor.logs.names import LOSSES, tags_of
+from stoker.doctor.logs.omissions import DAMAGED_LINES
+from stoker.doctor.logs.text import LogText
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b)"
+# Repeats are bounded or possessive, so that no line takes more than linear time.
+_NUMBER = r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|(?a:nan|inf)\b)"
+_COUNT = r"(\d{1,15}+)"
 _pattern = functools.partial(re.compile, flags=re.IGNORECASE)
 
-_MEGATRON = _pattern(r"iteration\s+(\d+)/\s*(\d+) \|(?= (?:consumed|elapsed|learning))(.*)")
-_MEGATRON_FIELD = _pattern(rf" ([^|:]+):\s*({_NUMBER})\s*\|")
+_MEGATRON = _pattern(rf"iteration\s+{_COUNT}/\s*{_COUNT} \|(?= (?:consumed|elapsed|learning))(.*)")
+_MEGATRON_FIELD = _pattern(rf" ([^|:]{{1,80}}+):\s*({_NUMBER})\s*\|")
 _MEGATRON_VALIDATION = _pattern(
-    r"valid\w* loss at (?:iteration (\d+)|the end of training for val)([^|]*)\|"
-    rf"[^|:]*:\s*({_NUMBER})\s*\|"
+    rf"valid\w{{0,9}} loss at (?:iteration {_COUNT}|the end of training for val)([^|]{{0,80}}+)\|"
+    rf"[^|:]{{0,80}}+:\s*({_NUMBER})\s*\|"
 )
-_MINDFORMERS = _pattern(r"Epoch:\s*\[\s*(\d+)/\s*(\d+)\], step:\s*\[\s*(\d+)/\s*(\d+)\](.*)")
-_BUILD_NANOGPT = _pattern(rf"(?:^|[\]:] ?)\s*(\d+) (train|val|hella) ({_NUMBER})?\s*$")
+_MINDFORMERS = _pattern(
+    rf"Epoch:\s*\[\s*{_COUNT}/\s*{_COUNT}\], step:\s*\[\s*{_COUNT}/\s*{_COUNT}\](.*)"
+)
+_BUILD_NANOGPT = _pattern(rf"(?:^|[\]:])\s*+{_COUNT} (train|val|hella) ({_NUMBER})?\s*$")
 _STEP = _pattern(
-    r"(?:\b(?:global[_ ])?(?:step|iter|iteration)\s*[:=]?\s*\[?\s*|\bs:)"
-    r"(\d{1,3}(?:,\d{3})+|\d+)(?:\s*/\s*(\d+))?(?![\d.])"
+    r"(?:\b(?:global[_ ])?(?:step|iter|iteration)\s*+[:=]?\s*+\[?\s*+|\bs:)"
+    rf"(\d{{1,3}}(?:,\d{{3}}){{1,4}}|\d{{1,15}})(?:\s*+/\s*{_COUNT})?(?![\d.])"
 )
 _FIELD = _pattern(
-    r"\b((?:(?:train|training|val|valid|validation|eval|test|lm|grad|learning|loss) )?[a-z][\w/]*)"
-    rf"(?:\s*[:=]\s*|\s+)(?:\[|tensor\()?\s*({_NUMBER})"
+    r"\b((?:(?:train|training|val|valid|validation|eval|test|lm|grad|learning|loss) )?"
+    rf"[a-z][\w/]{{0,80}}+)(?:\s*+[:=]\s*+|\s++)(?:\[|tensor\()?\s*+({_NUMBER})"
 )
 _LONE_VALIDATION = _pattern(rf"\b((?:val|validation)[ _]loss)[:=]?\s*({_NUMBER})")
 _VOCABULARY = _pattern(
-    r"""padded vocab \(size: (\d+)|\bvocab[_ ]size['"]?(?: *[:=|] *| \.+ | of GPT-2 to )(\d+)"""
+    rf"padded vocab \(size: {_COUNT}|"
+    rf"""\bvocab[_ ]size['"]?(?: *+[:=|] *| \.+ | of GPT-2 to ){_COUNT}"""
 )
+_EPOCH = _pattern(rf"epoch\W*{_COUNT}")
 _WHOLE_ENDING = _pattern(r"([|%)\]s]|\.\d{4,}|nan)\s*$")
 
 
-def read(lines: Iterable[str], into: Collector) -> None:
+def read(log: LogText, into: Collector) -> None:
     reader, length = _Reader(into), 0
-    for line in lines:
+    for number, line in log.printed(into.omissions):
         is_cut = not line.endswith("\n") and len(line) < length and not _WHOLE_ENDING.search(line)
         if is_cut:
-            into.passed_over[UNREAD_LINES] += bool(line.strip())
-        elif reader.take(line):
+            into.omissions.add(DAMAGED_LINES, bool(line.strip()), number)
+        elif reader.take(number, unicodedata.normalize("NFKC", line)):  # For full-width colons.
             length = len(line.rstrip())
 
 
@@ -55,7 +63,7 @@ def _fields(pattern: re.Pattern[str], text: str) -> dict[str, float]:
 
 class _Reader:
     def __init__(self, into: Collector) -> None:
-        self.into, self.step = into, 0
+        self.into, self.step, self._line = into, 0, 0
         self._epoch: int | None = None
         self._earlier_steps = 0
         self.dialects = [
@@ -68,7 +76,8 @@ class _Reader:
             (_VOCABULARY, self._vocabulary),
         ]
 
-    def take(self, line: str) -> bool:
+    def take(self, number: int, line: str) -> bool:
+        self._line = number
         for pattern, take in self.dialects:
             if found := pattern.search(line):
                 take(found)
@@ -89,7 +98,7 @@ class _Reader:
             values["skipped_share"] = min(skipped / interval, 1)
         if "loss" not in _tags(*values):
             if "number of nan iterations" not in values:
-                self.into.passed_over[UNREAD_LINES] += 1
+                self.into.omissions.add(DAMAGED_LINES, line=self._line)
                 return
             # A NaN mean is left out of the line. So is that of an interval that fp16 skipped whole.
             has_updates = not skipped or (self.step > 0 and skipped < interval)
@@ -114,19 +123,19 @@ class _Reader:
         if found[3]:
             self._add(int(found[1]), {found[2]: float(found[3])})
         else:
-            self.into.passed_over[UNREAD_LINES] += 1
+            self.into.omissions.add(DAMAGED_LINES, line=self._line)
 
     def _named_fields(self, found: re.Match[str]) -> None:
         values = _fields(_FIELD, f"{found.string[: found.start()]} | {found.string[found.end() :]}")
-        if _tags(*values).keys() & {"loss", "val_loss"}:
+        if _tags(*values).keys() & LOSSES:
             # Beside an epoch, the total may be that of one epoch.
             planned = int(found[2] or 0) if "epoch" not in _tags(*values) else None
             step = int(found[1].replace(",", ""))
-            if found[2] and (epoch := re.search(r"epoch\W*(\d+)", found.string, re.IGNORECASE)):
+            if found[2] and (epoch := _EPOCH.search(found.string)):
                 step, planned = self._across_epochs(int(epoch[1]), step, int(found[2])), None
             self._add(step, values, planned)
         elif re.search(r"\b(loss|trl|tel)\W*($|[:=])", found.string):
-            self.into.passed_over[UNREAD_LINES] += 1
+            self.into.omissions.add(DAMAGED_LINES, line=self._line)
 
     def _across_epochs(self, epoch: int, step: int, steps: int) -> int:
         """Many loops count from 1 again in each epoch."""

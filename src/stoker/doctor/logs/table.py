@@ -1,8 +1,6 @@
-"""Any table with a step and a loss column: CSV, TSV, JSON lines, or a list of JSON objects."""
+"""From the rows of any table with a step and a loss column to numbers by step."""
 
-import csv
 import itertools
-import json
 import math
 import re
 import unicodedata
@@ -11,72 +9,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from stoker.doctor.findings import Text
-from stoker.doctor.logs.collector import UNREAD_LINES, Collector
+from stoker.doctor.logs.collector import NO_STEP, Collector
 from stoker.doctor.logs.names import tags_of
 
-HEADER_SEARCH_LINES = 50
-_NO_STEP = Text("rows without a step", "没有步数的行")
+_NO_NUMBERS = Text("columns without numbers", "不含数字的列")
+_NO_LOSS = Text("steps whose loss is empty", "损失为空的步")
 _NOT_NUMBERS = Text("cells that are not numbers", "不是数字的单元格")
 _BLANKS = ("", "-", "–", "—", "--", "na", "n/a", "#n/a", "none", "null")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-_AROUND_AN_OBJECT = re.compile(r"^[^{]+|,(?=\s*\}?\s*$)")
 
 Row = Mapping[str, Any]
-
-
-def delimited_rows(lines: Iterator[str], into: Collector) -> Iterator[Row] | None:
-    """None if no line near the top is a header with a step and a loss."""
-    for line in itertools.islice(lines, HEADER_SEARCH_LINES):
-        for delimiter in ",\t;| ":
-            header = _cells(line, delimiter)
-            tags = tags_of(header)
-            is_names = not any(re.fullmatch(r"[-+\d.,/e]+|.*[:=] ?[\d.]+.*", n) for n in header)
-            if is_names and "step" in tags and tags.keys() & {"loss", "val_loss"}:
-                return _rows(lines, header, delimiter, into)
-    return None
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line.strip(" \n")], delimiter=delimiter, skipinitialspace=True))
-    except (csv.Error, StopIteration):
-        return []
-    return [cell.strip() for cell in cells]
-
-
-def _rows(
-    lines: Iterable[str], header: list[str], delimiter: str, into: Collector
-) -> Iterator[Row]:
-    before: list[str] = []
-    for line in lines:
-        cells = _cells(line, delimiter)
-        if not "".join(cells).strip("-: ") or cells == header:
-            continue
-        is_cut = not line.endswith("\n") and _looks_cut(cells, before)
-        if is_cut or any(cells[len(header) :]):
-            into.passed_over[UNREAD_LINES] += 1
-        else:
-            yield dict(zip(header, cells, strict=False))
-        before = cells
-
-
-def _looks_cut(cells: list[str], before: list[str]) -> bool:
-    """Whether the writer stands in the middle of this last row."""
-    if len(cells) != len(before):
-        return len(cells) < len(before)
-    return len(cells[-1]) < min(len(before[-1]) - 1, 3) and before[-1][:1].isdigit()
-
-
-def json_rows(lines: Iterable[str], into: Collector) -> Iterator[Row]:
-    for line in filter(str.strip, lines):
-        try:
-            row = json.loads(_AROUND_AN_OBJECT.sub("", line))
-        except (ValueError, RecursionError):
-            row = None
-        if isinstance(row, dict):
-            yield row
-        else:
-            into.passed_over[UNREAD_LINES] += line.strip() not in ("[", "]")
 
 
 def read(rows: Iterable[Row], into: Collector) -> None:
@@ -85,29 +27,41 @@ def read(rows: Iterable[Row], into: Collector) -> None:
     for count, row in enumerate(rows, 1):
         for name, cell in _flat(row):
             columns[name][count] = cell
+    into.columns = list(columns) or into.columns
     tags = tags_of(columns)
     if "step" not in tags:
         return
     steps = _steps(columns.pop(tags["step"]))
-    into.passed_over[_NO_STEP] += count - len(steps)
+    into.omissions.add(NO_STEP, count - len(steps))
     numbers = {}
     for name, cells in columns.items():
         numbers[name], strange = _numbers(cells, is_small=name in tags.values())
-        into.passed_over[_NOT_NUMBERS] += strange if name in tags.values() else 0
+        if numbers[name]:
+            into.omissions.add(_NOT_NUMBERS, strange)
+        elif strange:
+            into.omissions.add(_NO_NUMBERS)
     if "loss" in tags:
         loss, val = numbers[tags["loss"]], numbers.get(tags.get("val_loss", ""), {})
         _drop_fillers(loss, val)
         loss |= dict.fromkeys(_hidden_nans(columns[tags["loss"]], loss, val, steps), math.nan)
+        empty = {
+            steps.get(place) for place, cell in columns[tags["loss"]].items() if _is_blank(cell)
+        }
+        into.omissions.add(_NO_LOSS, len(empty - {None, *map(steps.get, loss | val)}))
+    by_row: dict[int, dict[str, float]] = defaultdict(dict)
+    for name, column in numbers.items():
+        for place, value in column.items():
+            by_row[place][name] = value
     for place, step in steps.items():
-        into.add(step, {name: each[place] for name, each in numbers.items() if place in each})
+        into.add(step, by_row[place])
 
 
-def _flat(row: Row) -> Iterator[tuple[str, Any]]:
+def _flat(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, cell in row.items():
         if isinstance(cell, dict):
-            yield from ((f"{name}/{inner}", value) for inner, value in cell.items())
+            yield from _flat(cell, f"{prefix}{name}/")
         elif name:
-            yield name, cell
+            yield prefix + name, cell
 
 
 def _steps(cells: dict[int, Any]) -> dict[int, int]:
@@ -123,9 +77,13 @@ def _steps(cells: dict[int, Any]) -> dict[int, int]:
     return steps
 
 
+def _is_blank(cell: Any) -> bool:
+    return str(cell).strip().lower() in _BLANKS
+
+
 def _numbers(cells: dict[int, Any], is_small: bool) -> tuple[dict[int, float], int]:
     """By row, and how many cells held something else. No loss or rate is in the thousands."""
-    filled = {p: c for p, c in cells.items() if str(c).strip().lower() not in _BLANKS}
+    filled = {p: c for p, c in cells.items() if not _is_blank(c)}
     texts = [cell for cell in filled.values() if isinstance(cell, str)]
     decimal_comma = any("," in text and not _GROUPED.fullmatch(text) for text in texts) or (
         is_small and not any("." in text for text in texts)

@@ -3,65 +3,81 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stoker.doctor.findings import Text
 from stoker.doctor.logs import table
-from stoker.doctor.logs.collector import UNREAD_LINES, Collector
+from stoker.doctor.logs.collector import Collector
+from stoker.doctor.logs.limits import require_shallow, too_deep
+from stoker.doctor.logs.omissions import DAMAGED_LINES
+from stoker.doctor.logs.text import LogText
 
-_BAR = re.compile(r"(\d+)/(\d+) \[\d")
+_HISTORY = '"log_history"'
+_BAR = re.compile(r"(?<!\d)(\d{1,15})/(\d{1,15}) \[\d")
 _ENTRY = re.compile(r"""\{[^{}]*?['"](?:eval_(?:\w+_)?)?loss['"]:[^{}]*(\})?""")
-_FIELD = re.compile(r"""['"]([\w/]+)['"]: ['"]?(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf))""", re.I)
+_FIELD = re.compile(r"""['"]([\w/]+)['"]: ['"]?(-?(?:\d[\d.]*(?:e[-+]?\d+)?|(?a:nan|inf)))""", re.I)
 _COUNTED = Text(
     "The log shows no step numbers, so its entries are counted instead.",
     "日志中没有步数，因此按记录的条数计步。",
 )
 
 
-def read_state(text: str, into: Collector) -> None:
+def read_state(log: LogText, into: Collector) -> None:
     """Entry by entry, so that a file that is half written still gives what it has."""
+    if not re.search(r'^\s*+\{\s*"|"log_history"', "".join(log.top())):
+        return
+    if not any(_HISTORY in line for line in log.lines()):
+        return
+    text = "".join(log.lines())
     into.curves.nan_shows_as_zero = True
-    if planned := re.search(r'"max_steps"\s*:\s*"?(\d+)', text):
+    if planned := re.search(r'"max_steps"\s*:\s*"?(\d{1,15})', text):
         into.curves.planned_steps = int(planned[1])
-    table.read(_history(text, into), into)
+    table.read(_history(text, str(log.path), into), into)
 
 
-def _history(text: str, into: Collector) -> Iterator[dict[str, Any]]:
-    decoder, opening = json.JSONDecoder(), re.compile(r"[\s:\[,]*(?=\{)")
-    place = text.index('"log_history"') + len('"log_history"')
-    while found := opening.match(text, place):
+def _history(text: str, where: str, into: Collector) -> Iterator[dict[str, Any]]:
+    decoder, opening = json.JSONDecoder(), re.compile(r"[\s:\[,]*+")
+    place = text.index(_HISTORY) + len(_HISTORY)
+    while (found := opening.match(text, place)) and not text.startswith("]", found.end()):
         try:
             entry, place = decoder.raw_decode(text, found.end())
-        except (ValueError, RecursionError):
-            into.passed_over[UNREAD_LINES] += text.count("\n", found.end()) + 1
+        except RecursionError:
+            raise too_deep(where) from None
+        except ValueError:
+            entry = None
+        if not isinstance(entry, dict):
+            line = text.count("\n", 0, found.end()) + 1
+            into.omissions.add(DAMAGED_LINES, text.rstrip().count("\n", found.end()) + 1, line)
             return
+        require_shallow(entry, where)
         if "train_runtime" not in entry:  # Its `train_loss` is the mean of the whole run.
             yield entry
 
 
-def read_console(lines: Iterable[str], into: Collector) -> None:
+def read_console(log: LogText, into: Collector) -> None:
     """The printed entries have no step. The progress bar around each has, if it was saved too."""
     into.curves.nan_shows_as_zero = True
     entries: list[tuple[dict[str, float], int]] = []  # each with the number of bars before it
     bars: list[tuple[int, int]] = []
-    for line in lines:
+    for number, line in log.printed(into.omissions):
         found = _ENTRY.search(line)
         drawn = _BAR.findall(line[: found.start()] if found else line)
         bars += [(int(done), int(total)) for done, total in drawn]
         if found and not found[1]:
-            into.passed_over[UNREAD_LINES] += 1
+            into.omissions.add(DAMAGED_LINES, line=number)
         elif found and (entry := _fields(found[0])) and not (entries and entries[-1][0] == entry):
             entries.append((entry, len(bars)))
     training = [entry for entry, _ in entries if "loss" in entry]
+    steps: Sequence[float]
     if all("step" in entry for entry in training):
-        steps = [int(entry["step"]) for entry in training]
+        steps = [entry["step"] for entry in training]
     elif found_bars := _bars_at([place for entry, place in entries if "loss" in entry], bars):
         steps, into.curves.planned_steps = [done for done, _ in found_bars], found_bars[0][1]
     else:
         steps = _counted([entry.get("epoch", 0.0) for entry in training])
         into.curves.notes.append(_COUNTED)
-    step, upcoming = 0, iter(steps)
+    step, upcoming = 0.0, iter(steps)
     for entry, place in entries:
         if "loss" in entry:
             step = next(upcoming)

@@ -31,7 +31,6 @@ _BAD_START = causes(
     ),
     then=(f"{EXAMINE_SCRIPT} names the tensor.", f"{EXAMINE_SCRIPT} 可以指出是哪个张量。"),
 )
-_TELL_APART = (f"{EXAMINE_SCRIPT} tests each of these.", f"{EXAMINE_SCRIPT} 会逐项检验。")
 _NO_LEARNING = causes(
     (
         "updates are lost: the rate is too low, or the weights are stored in 16 bits",
@@ -42,7 +41,7 @@ _NO_LEARNING = causes(
         "the initialisation, the labels or the loss is wrong, as with a softmax applied twice",
         "初始化、标签或损失函数有误，例如做了两次 softmax",
     ),
-    then=_TELL_APART,
+    then=measures.TELL_APART,
 )
 _NO_CONTEXT = causes(
     (
@@ -54,7 +53,7 @@ _NO_CONTEXT = causes(
         "the blocks do not train, or their mask or positions are broken",
         "各层没有得到训练，或掩码、位置编码有误",
     ),
-    then=_TELL_APART,
+    then=measures.TELL_APART,
 )
 
 
@@ -131,6 +130,8 @@ def _at_guessing(curves: Curves, loss: Series) -> Finding | None:
 
 def _unmoved(curves: Curves, loss: Series) -> Finding | None:
     values, val = loss.values, measures.finite(curves, "val_loss").values
+    if before := curves.baselines.get("val_loss_before_tuning"):
+        val = np.append(before, val)
     level, (drop, chance) = float(np.median(values)), measures.fall(values)
     # So much noise could hide a healthy gain.
     if measures.has_fallen(values) or drop + chance > 0.12 * level:
@@ -154,6 +155,8 @@ def _unmoved(curves: Curves, loss: Series) -> Finding | None:
 
 
 def _at_unigram(curves: Curves, loss: Series) -> Finding | None:
+    if "val_loss_before_tuning" in curves.baselines:
+        return None  # Token frequencies are no yardstick for answers to prompts.
     late, end = loss.values[len(loss) // 2 :], measures.end_level(loss.values)
     is_falling = measures.fall(late)[0] > 0.01 * end and end < FAR_ABOVE_UNIGRAM
     if _span(loss) < 0.9 * STEPS_TO_PASS_UNIGRAM or is_falling:

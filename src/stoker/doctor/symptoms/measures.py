@@ -13,6 +13,7 @@ from stoker.doctor.logs.curves import Curves, Series
 HIGHEST_UNIFORM_LOSS = math.log(262_144)
 FEWEST_POINTS = 8
 EXAMINE_SCRIPT = "`stoker doctor SCRIPT.py ARGS`"
+TELL_APART = (f"{EXAMINE_SCRIPT} tests each of these.", f"{EXAMINE_SCRIPT} 会逐项检验。")
 
 Values = NDArray[np.float64]
 
@@ -42,11 +43,15 @@ def training_loss(curves: Curves, at_least: int) -> Series:
     """Without the values that are no measurement: NaN, exact zeros and skipped steps."""
     loss = finite(curves, "loss")
     loss = loss.where((loss.values > 0) & ~np.isin(loss.steps, skipped_steps(curves)))
+    require_losses(loss, at_least)
+    return loss
+
+
+def require_losses(loss: Series, at_least: int) -> None:
     if len(loss) < at_least:
         raise Skipped(
             "the log has too few training losses to tell", "日志中的训练损失太少，无法判断"
         )
-    return loss
 
 
 def shows_start(curves: Curves) -> bool:

@@ -4,7 +4,7 @@ import math
 
 from stoker.doctor.findings import Text
 from stoker.doctor.logs.curves import Curves
-from stoker.doctor.symptoms.measures import HIGHEST_UNIFORM_LOSS, end_level, finite
+from stoker.doctor.symptoms.measures import HIGHEST_UNIFORM_LOSS, Values, end_level, finite
 
 
 def describe(curves: Curves) -> Text:
@@ -29,18 +29,21 @@ def is_this_normal(curves: Curves) -> Text:
             "The last value is not finite, which is never normal.", "最后的值不是有限数，这不正常。"
         )
     else:
-        place = _place(end, *map(curves.baselines.get, ("uniform_loss", "unigram_entropy")))
+        place = _place(end, curves)
     return Text(
         f"Is this loss normal? It went from {values[0]:.2f} to {end:.2f}. {place}",
         f"这个损失正常吗？它从 {values[0]:.2f} 变为 {end:.2f}。{place.zh}",
     )
 
 
-def _place(loss: float, uniform: float | None, unigram: float | None) -> Text:
+def _place(loss: float, curves: Curves) -> Text:
+    uniform, unigram = map(curves.baselines.get, ("uniform_loss", "unigram_entropy"))
     if loss <= 0:
         return Text("No model reaches that on real text.", "在真实文本上，没有模型能达到这个值。")
     parts = [_against_uniform(loss, uniform)]
-    if unigram:
+    if before := curves.baselines.get("val_loss_before_tuning"):
+        parts.append(_against_untuned(finite(curves, "val_loss").values, before))
+    elif unigram:
         parts.append(_against_unigram(loss, unigram))
     elif loss < (uniform or HIGHEST_UNIFORM_LOSS):
         parts.append(
@@ -68,6 +71,20 @@ def _against_uniform(loss: float, uniform: float | None) -> Text:
     return Text(
         f"That is {uniform - loss:.2f} below uniform guessing ({uniform:.2f}).",
         f"这比均匀猜测（{uniform:.2f}）低 {uniform - loss:.2f}。",
+    )
+
+
+def _against_untuned(val: Values, before: float) -> Text:
+    en, zh = (
+        f"The validation loss was {before:.2f} before tuning",
+        f"微调前的验证损失是 {before:.2f}",
+    )
+    if not len(val):
+        return Text(f"{en}.", f"{zh}。")
+    if val[-1] < before:
+        return Text(f"{en}, and is now {val[-1]:.2f}.", f"{zh}，现在是 {val[-1]:.2f}。")
+    return Text(
+        f"{en}, and is no better now ({val[-1]:.2f}).", f"{zh}，现在并没有更好（{val[-1]:.2f}）。"
     )
 
 

@@ -139,10 +139,7 @@ def _now_and_then(curves: Curves) -> _Found:
 
 def zero_loss(curves: Curves) -> Iterator[Finding]:
     loss = measures.finite(curves, "loss")
-    if len(loss) < 3:
-        raise Skipped(
-            "the log has too few training losses to tell", "日志中的训练损失太少，无法判断"
-        )
+    measures.require_losses(loss, 3)
     zeros, final = loss.steps[loss.values == 0], _sudden_zeros(curves)
     if len(final) or (len(zeros) > max(2, 0.02 * len(loss)) and np.median(loss.values) > 0.2):
         step = int((final if len(final) else zeros)[0])
@@ -183,7 +180,7 @@ def _too_good(curves: Curves, loss: Series) -> Iterator[Finding]:
             "the loss is mostly padding, or a few rows repeat",
             "损失大多来自填充，或少量数据反复出现",
         ),
-        then=(f"{EXAMINE_SCRIPT} tests each of these.", f"{EXAMINE_SCRIPT} 会逐项检验。"),
+        then=measures.TELL_APART,
     )
     severity: Severity = "error" if first > 4 and end < 0.05 else "warning"
     yield Finding("zero-loss", severity, message, fix, {"first_loss": first, "loss": end})

@@ -97,7 +97,7 @@ def _usual_and_limit(values: Values) -> tuple[Values, Values]:
     lowest = np.lib.stride_tricks.sliding_window_view(levels, BLOCKS_REMEMBERED).min(axis=1)
     usual = np.repeat(np.append(np.inf, lowest), size)[: len(values)]
     # The losses of small batches have a long upper tail, which the logarithm evens out.
-    ratio = max(1.25, np.exp(6 * measures.noise(np.log(values))))
+    ratio = max(1.25, np.exp(min(6 * measures.noise(np.log(values)), 100)))
     return usual, np.maximum(usual * ratio, usual + max(0.5, 8 * measures.noise(values)))
 
 

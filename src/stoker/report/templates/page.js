@@ -2,7 +2,11 @@
 
 const runs = JSON.parse(document.getElementById("data").textContent);
 const several = runs.length > 1;
-const BASELINES = { uniform_loss: "uniform guessing", unigram_entropy: "unigram entropy" };
+const BASELINES = {
+  uniform_loss: "uniform guessing",
+  unigram_entropy: "unigram entropy",
+  val_loss_before_tuning: "validation before tuning",
+};
 const MARKS = {
   skip: ["triangle-down", "warning"],
   checkpoint: ["square-open", "warning"],

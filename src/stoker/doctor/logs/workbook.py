@@ -1,0 +1,72 @@
+"""Excel's .xlsx files."""
+
+import contextlib
+import itertools
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stoker.doctor.findings import Text
+from stoker.doctor.logs import header, table
+from stoker.doctor.logs.collector import Collector
+from stoker.doctor.logs.header import Cells
+from stoker.doctor.logs.text import TOP_LINES
+from stoker.errors import StokerError
+
+MOST_BYTES = 1 << 30
+MOST_ROWS = 1 << 20  # Excel's own limit.
+
+
+def recognises(path: Path) -> bool:
+    """By the name too, so that a damaged workbook is not taken for a damaged checkpoint."""
+    with path.open("rb") as file:
+        if file.read(4) != b"PK\3\4":
+            return False
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+        return "xl/workbook.xml" in archive.namelist()
+    return path.suffix.lower() == ".xlsx"
+
+
+def read(path: Path, into: Collector) -> None:
+    """The first sheet that has a step and a loss."""
+    is_read = False
+    for title, rows in _sheets(path):
+        top = rows[: TOP_LINES + 1]
+        if not is_read and (found := header.find(top)):
+            table.read(header.named(rows, found, into.omissions), into)
+            is_read = True
+        elif rows:
+            into.omissions.add(Text(f"the sheet “{title}”", f"工作表“{title}”"))
+            into.columns = into.columns or header.likeliest_names(top)
+
+
+def _sheets(path: Path) -> list[tuple[str, list[Cells]]]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+                raise ValueError(f"it unpacks to over {MOST_BYTES:,} bytes, the limit")
+        # Given a name, openpyxl would judge by its extension. It warns of styles and charts.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return [(sheet.title, list(_rows(sheet))) for sheet in book.worksheets]
+    except Exception as error:  # Damaged XML can raise anything.
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise StokerError(f"{path} cannot be read as an .xlsx workbook: {reason}") from None
+
+
+def _rows(sheet: Any) -> Iterator[Cells]:
+    sheet.reset_dimensions()  # Some writers state too few rows.
+    rows = sheet.iter_rows(values_only=True)
+    width = 0
+    for number, values in enumerate(itertools.islice(rows, MOST_ROWS), 1):
+        texts = ["" if value is None else str(value).strip() for value in values]
+        if any(texts):
+            # A workbook does not store the empty cells that end a row.
+            width = max(width, len(texts))
+            yield Cells(number, texts + [""] * (width - len(texts)))
+    if next(rows, None) is not None:
+        raise ValueError(f"a sheet has over {MOST_ROWS:,} rows")
