@@ -187,7 +187,7 @@ def test_flags_may_follow_a_log(stoker, monkeypatch):
         "stoker.doctor.files.examine_file", lambda *args: calls.append(args) or Diagnosis()
     )
     stoker("doctor", "--vocab_size", 50, "log.txt", "--unigram_entropy", 2.5, status=2)
-    assert calls == [(Path("log.txt"), 50, 2.5)]
+    assert calls == [(Path("log.txt"), 50, 2.5, "utf-8")]
 
 
 def test_wrapping_keeps_the_indent_and_counts_wide_characters(monkeypatch):
