@@ -20,7 +20,7 @@ def _split_after_script(words: Sequence[str]) -> tuple[Sequence[str], Sequence[s
     at = 0
     while at < len(words) and words[at].startswith("-"):
         at += 1 if "=" in words[at] or words[at] in ("-h", "--help", "--") else 2
-    if at < len(words) and words[at].endswith(".py"):
+    if at < len(words) and words[at].lower().endswith(".py"):
         return words[: at + 1], words[at + 1 :]
     return words, None
 

@@ -158,7 +158,7 @@ def _doctor(parser: Parser) -> None:
         "--timeout",
         type=number(float, above=0),
         default=300,
-        metavar="S",
+        metavar="SECONDS",
         help="Stop the script after this many seconds. Default: 300.",
     )
     parser.add_argument(

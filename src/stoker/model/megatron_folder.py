@@ -9,6 +9,7 @@ from typing import Any
 from stoker.errors import StokerError
 from stoker.torch_file import Placeholder, StoredTensor, read_torch_file
 
+MOST_NESTING = 16  # A pickle may hold a dictionary inside itself.
 TRACKER = "latest_checkpointed_iteration.txt"
 SHARD_FILE = "model_optim_rng.pt"
 
@@ -108,7 +109,7 @@ def _read_shard(path: Path) -> Shard:
 
 def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix.count(".") < MOST_NESTING:
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -11,6 +11,7 @@ from stoker import console, files
 from stoker.config import Settings, fill
 from stoker.data.batches import BatchStream
 from stoker.data.corpus import Corpus
+from stoker.doctor.logs.run_folder import LOG_VERSION
 from stoker.errors import StokerError
 from stoker.launcher import launched_rank
 from stoker.monitor.guard import Guard
@@ -147,7 +148,9 @@ def _run(trainer: Trainer, data: RunData, out: Path) -> int:
         RunProgress(trainer.settings, baselines.get("unigram_entropy")) as progress,
     ):
         stores = [str(store.prefix) for store in data.stores]
-        log.event(state.step, "start", ranks=world.size, stores=stores, **baselines)
+        log.event(
+            state.step, "start", version=LOG_VERSION, ranks=world.size, stores=stores, **baselines
+        )
         try:
             stopped_by = trainer.run(progress, Checkup(out, log, baselines), stop)
         except Exception:

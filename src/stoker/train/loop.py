@@ -36,6 +36,8 @@ class Trainer:
         settings, state, log = self.settings, self.state, self.log
         if state.step == 0 and settings.data.format != "text" and settings.model.init_from:
             state.validation.before_tuning(state.model, log)
+        if state.validation.first_loss is not None:
+            checkup.baselines["val_loss_before_tuning"] = state.validation.first_loss
         clock, tokens_since_clock = time.perf_counter(), 0
         while True:
             batch = self.watch.next_batch()
