@@ -9,7 +9,8 @@ from stoker import console
 from stoker.cli import VERBS, main
 from stoker.config import Settings
 from stoker.errors import StokerError
-from stoker.parsing import Parser, config_text, given_settings
+from stoker.flags import Parser, given_settings
+from stoker.parsing import config_text
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from stoker import __version__
 from stoker.container import follow_cpu_quota
 from stoker.errors import StokerError
-from stoker.parsing import Parser, given_settings
+from stoker.flags import Parser, given_settings
 from stoker.verbs import VERBS
 
 

@@ -30,13 +30,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _sync_all(path: Path) -> None:
+def sync_all(path: Path) -> None:
     for written in [*path.rglob("*"), path]:
         sync(written)
 
 
 def publish(partial: Path, path: Path) -> None:
-    _sync_all(partial)
+    sync_all(partial)
     partial.replace(path)
     sync(path.parent)
 
@@ -82,7 +82,7 @@ def building_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        _sync_all(partial)
+        sync_all(partial)
         if path.exists():
             path.rename(replaced)
         partial.rename(path)

@@ -1,21 +1,19 @@
-"""Settings from flags and YAML files, with errors that name the setting."""
+"""Settings from text and YAML files, with errors that name the setting."""
 
-import argparse
 import contextlib
 import difflib
 import json
 import math
 import operator
-import re
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, asdict
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import yaml
 
-from stoker.config import RUN_LENGTHS, Settings, all_settings
+from stoker.config import Settings, all_settings
 from stoker.errors import StokerError, require_version
 
 CONFIG_VERSION = 1
@@ -27,48 +25,6 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
-
-
-class Parser(argparse.ArgumentParser):
-    """The flags of one verb."""
-
-    def __init__(self, prog: str, description: str | None = None) -> None:
-        super().__init__(prog=prog, description=description, allow_abbrev=False)
-        self.usage = f"{prog} [options]"
-
-    def error(self, message: str) -> NoReturn:
-        if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message):
-            message = _unknown(unknown[1], self._option_string_actions)
-        raise StokerError(message.removeprefix("argument "))
-
-    def add_settings(self, *prefixes: str, from_file: bool = True) -> None:
-        """Add a flag for each setting that starts with one of `prefixes`, or for every setting."""
-        if from_file:
-            self.add_argument("--config", metavar="FILE", help="A YAML file; flags override it.")
-        for name, definition in SETTINGS.items():
-            if not name.startswith(prefixes or ""):
-                continue
-            kind, many = _kind(definition)
-            shape: dict[str, Any] = {"nargs": "+", "action": "extend"} if many else {}
-            if kind is bool:
-                shape = {"nargs": "?", "const": "true"}
-            meaning = definition.metadata["help"]
-            if definition.default not in (None, ""):
-                meaning += f" Default: {definition.default}."
-            metavar = "|".join(typing.get_args(kind)) or kind.__name__.upper()
-            self.add_argument(f"--{name}", metavar=metavar, help=meaning, **shape)
-
-
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Only what the user spelled out, so that a resumed run can supply the rest."""
-    config = getattr(arguments, "config", None)
-    given = read_config(Path(config).expanduser()) if config else {}
-    flags = {k: v for k, v in vars(arguments).items() if k in SETTINGS and v is not None}
-    # A verb takes from the file only what it has flags for, so that one file serves them all.
-    given = {name: value for name, value in given.items() if name in arguments}
-    if not flags.keys().isdisjoint(RUN_LENGTHS):
-        given = {name: value for name, value in given.items() if name not in RUN_LENGTHS}
-    return given | checked(flags, "--")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -123,13 +79,13 @@ def checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     result = {}
     for name, value in values.items():
         if name not in SETTINGS:
-            raise StokerError(origin + _unknown(name, SETTINGS))
+            raise StokerError(origin + no_such_setting(name, SETTINGS))
         if value is None:
             continue
-        kind, many = _kind(SETTINGS[name])
+        kind, many = kind_of(SETTINGS[name])
         items = _items(value, kind) if many else [value]
         try:
-            parsed = [_parse(item, kind, SETTINGS[name].metadata["bounds"]) for item in items]
+            parsed = [parse_value(item, kind, SETTINGS[name].metadata["bounds"]) for item in items]
             if name == "data.encoding":
                 _require_text_encoding(parsed[0])
         except ValueError as error:
@@ -157,19 +113,7 @@ def _require_text_encoding(name: str) -> None:
         raise ValueError(f"{name!r} is not a text encoding, such as utf-8 or gb18030") from None
 
 
-def number(kind: type, **bounds: float) -> Callable[[Any], Any]:
-    """The type of a flag that is no setting, read and checked as settings are."""
-
-    def parse(text: str) -> Any:
-        try:
-            return _parse(text, kind, bounds)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(error) from None
-
-    return parse
-
-
-def _kind(definition: Field[Any]) -> tuple[Any, bool]:
+def kind_of(definition: Field[Any]) -> tuple[Any, bool]:
     """The type of one value, and whether the setting takes several."""
     kind: Any = definition.type
     if type(None) in typing.get_args(kind):
@@ -178,7 +122,7 @@ def _kind(definition: Field[Any]) -> tuple[Any, bool]:
     return (typing.get_args(kind)[0] if many else kind), many
 
 
-def _parse(text: object, kind: Any, bounds: Mapping[str, float]) -> Any:
+def parse_value(text: object, kind: Any, bounds: Mapping[str, float]) -> Any:
     if not isinstance(text, str):
         raise ValueError("expected a single value")
     if kind is str:
@@ -205,7 +149,7 @@ def _choice(text: str, choices: Collection[str]) -> str:
     return word
 
 
-def _unknown(name: str, known: Iterable[str]) -> str:
+def no_such_setting(name: str, known: Iterable[str]) -> str:
     known = list(known)
     same_key = [other for other in known if other.endswith("." + name.lstrip("-").split(".")[-1])]
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.85) or same_key

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from stoker.flags import Parser, number
 from stoker.integrations.megatron.dialect import ARCHS, VERSIONS
 from stoker.integrations.megatron.flags import add_flags as add_megatron_flags
-from stoker.parsing import Parser, number
 
 READING = ("data.path", "data.text", "data.encoding", "data.skip_broken")
 FRAMING = ("data.format", "data.separator")

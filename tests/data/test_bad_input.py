@@ -83,6 +83,7 @@ def test_a_failure_keeps_the_earlier_store(write, run_prepare, tmp_path):
             GOOD + '{\n{"text": " "}\n{"text": null}\n',
             "2 empty document(s) and 1 broken",
         ),
+        ("a.json", GOOD + '\n{"text": "cu\n{"text": ""}\n', "1 empty document(s) and 1 broken"),
         ("a.csv", 'id,text\n0,fine\n1,"never closed\n2,b\n3,c\n', "3 broken"),
     ],
 )

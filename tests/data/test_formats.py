@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stoker.data import records
+from stoker.data.sources import store_prefix
 from stoker.errors import StokerError
 
 TEXTS = ["The cat, asleep; a|b", '  He said "hi"\nand left', "小猫看见了月亮。", "a\tb"]
@@ -103,13 +104,23 @@ def test_a_cell_may_pass_the_csv_modules_limit(write, prepare, tokens_of):
     assert prepare(write("long.csv", f"id,text\n1,{text}\n")).tokens.tolist() == tokens_of([text])
 
 
+def test_a_folder_and_a_store_of_one_name_are_told_apart(stoker, write, tokenizer_folder, tmp_path):
+    folder = write("corpus/a.txt", "one").parent
+    for _ in range(2):
+        stoker(
+            "prepare", "--data.path", folder, "--tokenizer.path", tokenizer_folder, "--out", folder
+        )
+    assert (store_prefix(str(folder)), store_prefix(f"{folder}/")) == (folder, None)
+
+
 def test_a_workbooks_cells_read_as_they_are_shown(write, prepare, tokens_of, tmp_path):
     book = openpyxl.Workbook()
     cells = [("text", "@"), (7, "000"), (0.125, "0.0%"), (0.1 + 0.2, "General"), (42, "General")]
+    cells += [(1 / 3, "0.00_);[Red]\\(0.00\\)"), (1234.5, "#,##0.00"), (2.5, "0")]
     for number, (value, form) in enumerate([*cells, (datetime.date(2024, 5, 1), "yyyy-mm-dd")], 1):
         book.active.cell(number, 1, value).number_format = form
     book.save(tmp_path / "a.xlsx")
-    expected = tokens_of(["007", "12.5%", "0.3", "42", "2024-05-01"])
+    expected = tokens_of(["007", "12.5%", "0.3", "42", "0.33", "1,234.50", "3", "2024-05-01"])
     assert prepare(tmp_path / "a.xlsx").tokens.tolist() == expected
 
 
@@ -147,9 +158,12 @@ def test_a_mangled_file_is_read_or_refused_by_name(name, write):
             assert name in str(error)
 
 
-@pytest.mark.parametrize("encoding", ["gb18030", "utf-16"])
+@pytest.mark.parametrize("encoding", ["gb18030", "utf-16", "utf-16-le"])
 def test_named_column_and_encoding(encoding, write, prepare, tokens_of):
-    path = write("a.csv", table(header=("编号", "正文")).encode(encoding))
+    path = write(
+        "a.csv",
+        ("\ufeff" * (encoding != "utf-16") + table(header=("编号", "正文"))).encode(encoding),
+    )
     store = prepare(path, "--data.text", "正文", "--data.encoding", encoding)
     assert store.tokens.tolist() == tokens_of(TEXTS)
 

@@ -4,11 +4,14 @@ import io
 import json
 
 import pytest
+import tokenizers
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 from support import metric, tune_words
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stoker.cli import main
+from stoker.commands.generate import stream_text
+from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
 from stoker.train.overlap import Segmenter, overlap_scores
 
 LEARN = {"train.steps": 90, "optim.lr": 0.01, "train.seq_len": 64, "data.separator": " = "}
@@ -66,6 +69,24 @@ def test_chat_answers_line_by_line(stoker, tuned, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("The cat 3\n/clear\n\nThat bird 7\n"))
     words = ["--chat", "--temperature", 0, "--max_new_tokens", 12]
     assert stoker("generate", tuned, *words).out == "小猫\n那只鸟\n"
+
+
+def test_eval_frames_alpaca_as_the_pairs_that_were_trained_on(stoker, base, tmp_path):
+    rows = [{"instruction": f"The cat {n}", "output": "小猫", "text": "a"} for n in range(9)]
+    (data := tmp_path / "a.json").write_text(json.dumps(rows))
+    changes = {"data.format": "pairs", "data.eval_path": data, "train.steps": 2}
+    stoker(*tune_words(base, data, run := tmp_path / "run", changes))
+    out = stoker("eval", run, "--data.path", data, "--max_new_tokens", 0).out
+    assert f"{metric(run, 'val_loss')[-1][1]:.4f}" in out
+
+
+def test_chinese_streams_whole_through_byte_fallback():
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"</s>": 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = HuggingFaceTokenizer(backend, "</s>")
+    parts = stream_text(tokenizer, tokenizer.encode("静夜思"), tokenizer.encode("床前明月光。"))
+    assert "".join(parts) == "床前明月光。"
 
 
 def test_scores_count_chinese_characters_and_latin_words():

@@ -24,7 +24,7 @@ def check(tokenizer, tmp_path):
         path = tmp_path / name
         path.write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
         data = DataSettings(**changes)
-        data.format = data.format or detect_format([path], data, text_first=False)
+        data.format = data.format or detect_format([path], data)
         address_as(tokenizer, data)
         checker = RowChecker([path], data, Encoder(template_for(tokenizer)), seq_len)
         encoded = [example.encoded for example in checker.examples()]
@@ -60,6 +60,7 @@ AS_SAVED = {
     "semicolons.csv": 'source;target\n"一,\n二";NA\n三;007\n',
     "我的 问答.TSV": 'Source \t TARGET\n"一,\n二"\tNA\n三\t007\n',
     "titled.csv": "问答,\n\n" + PAIRS + ",\n\n",
+    "joined.csv": "\n" * 40 + PAIRS.replace("\n三", "\nSource,Target\n三"),
     "bom.jsonl": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "CHATS.JSON": "\ufeff" + json.dumps(CHATS, indent=1).replace("\n", "\r\n"),
 }
@@ -69,6 +70,22 @@ AS_SAVED = {
 def test_a_file_as_users_save_it_gives_the_clean_examples(check, name):
     clean = check("a.jsonl", LINES) if "json" in name.lower() else check("a.csv", PAIRS)
     assert check(name, AS_SAVED[name]) == clean
+
+
+def test_a_number_keeps_its_spelling(check):
+    assert check("a.jsonl", '{"source": "a", "target": 3.10}')[0] == [("a\n", "3.10" + END)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("q,first half\nsecond half,1\n", "2 cell.* needs quotes"),
+        ("target,source,id\n", "another order"),
+    ],
+)
+def test_an_ambiguous_table_names_the_cause(check, rows, cause):
+    with pytest.raises(StokerError, match=f"line 2: .*{cause}"):
+        check("a.csv", "source,target,id\n" + rows)
 
 
 def test_json_numbers_are_text_and_nan_is_empty(check):
@@ -111,7 +128,8 @@ def test_every_form_of_a_conversation_gives_the_same_tokens(check):
             "input": "三",
             "output": "2",
         },
-    ]
+        {"system": "简短", "history": [["一", "1"]], "prompt": "二\n\n三", "response": "2"},
+    ][::-1]
     context = "### System:\n简短\n\n### User:\n一\n\n### Assistant:\n"
     context += "### User:\n二\n\n三\n\n### Assistant:\n"
     assert check("a.json", forms)[0] == [(context, f"1{END}2{END}")] * len(forms)
@@ -173,6 +191,7 @@ def test_shortening_fits_and_keeps_answers_whole(tokenizer, texts, most, cut_sta
         ({"messages": [{"role": "narrator", "content": "a"}]}, "the role 'narrator'"),
         ({"messages": "hello"}, "should be a JSON list"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "not text"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "has a weight"),
         ({"instruction": "a", "output": ["b"]}, "holds list"),
     ],
 )
@@ -190,11 +209,11 @@ def test_the_table_accounts_for_both_files(stoker, base, tmp_path):
     (test := tmp_path / "test.csv").write_text("source,target\na,b\nc,e\nf,g\nx,\n", "utf-8")
     out = stoker(*tune_words(base, train, tmp_path / "run", {"data.eval_path": test})).out
     rows = json.loads((tmp_path / "run" / "data.json").read_text())["rows"]
-    assert rows["training"]["shortened to fit"] == "1: line 6"
-    assert rows["training"]["dropped: empty target"] == "1: line 4"
-    assert rows["validation"]["dropped: empty target"] == "1: line 5"
-    assert rows["validation"]["also in training"] == "1: line 2"
-    assert rows["validation"]["source also in training"] == "1: line 3"
+    assert rows["training"]["places"] == {"empty_target": ["line 4"], "shortened": ["line 6"]}
+    assert rows["validation"]["places"] == {"empty_target": ["line 5"]}
+    table = " ".join(out.split())
+    assert "dropped: empty target 1: line 4 1: line 5" in table
+    assert "also in training 1: line 2 source also in training 1: line 3" in table
     assert out.index("also in training") < out.index(f"a\\n⟦b{END}⟧") < out.index("step 1/")
 
 

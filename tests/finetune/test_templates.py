@@ -77,6 +77,11 @@ def test_a_special_tokens_spelling_stays_text(tokenizer, tmp_path):
     assert theirs.decode(ids[mask]) == forged + "<|im_end|>"
 
 
+def test_the_template_survives_being_saved_by_transformers(tokenizer, tmp_path):
+    encoder_of(tokenizer, CHATML, tmp_path)[1].save_pretrained(tmp_path / "again")
+    assert open_tokenizer(tmp_path / "again").chat_template == CHATML
+
+
 def test_a_template_does_not_see_todays_date(tokenizer, tmp_path):
     encoder, theirs = encoder_of(tokenizer, "{{ strftime_now('%d %b %Y') }}" + CHATML, tmp_path)
     assert theirs.decode(encoder.prompt("a")).startswith("26 Jul 2024")

@@ -88,6 +88,31 @@ def test_a_truncated_or_flipped_checkpoint_gives_way_to_the_one_before(stoker, t
     assert metric(run, "loss") == whole
 
 
+def test_a_flipped_version_is_damage_for_latest_and_best(stoker, train, run):
+    train(SAVING | {"eval.every": 5})
+    state = run / "checkpoints/step-00000010/state.json"
+    state.write_text(state.read_text().replace('"version": 1', '"version": 3'))
+    for which in "latest", "best":
+        assert (
+            "step 5"
+            in stoker("export", run, "--checkpoint", which, "--out", run.parent / which).out
+        )
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "data.json", "checkpoints"])
+def test_a_run_that_has_lost_a_part_is_not_taken_over(train, run, tmp_path, name):
+    train()
+    (run / name).rename(tmp_path / name)
+    before = snapshot(run)
+    assert f"has lost its {name}" in train(status=2).err
+    assert snapshot(run) == before
+
+
+def test_eval_never_writes_over_its_data(stoker, stored):
+    words = ["eval", "run", "--data.path", "chats.jsonl", "--json", stored / "chats.jsonl"]
+    assert "would be overwritten" in stoker(*words, status=2).err
+
+
 def test_a_moved_run_resumes_without_its_cache(stoker, train, run, tmp_path):
     train(SAVING)
     whole = without_last_checkpoint(run)

@@ -8,9 +8,11 @@ import tokenize
 from argparse import Namespace
 from pathlib import Path
 
-from stoker import cli, console, files
+from stoker import console, files
 from stoker.commands.train import train_and_report
 from stoker.errors import StokerError
+from stoker.model.generate import Sampling, generate
+from stoker.train.trained import open_trained
 
 PROMPT = "def __init__(self"
 # Tests and tables of characters are large, and say little about Python.
@@ -39,8 +41,12 @@ def run(arguments: Namespace) -> int:
         return status
 
     console.say(f"\nThe model continues `{PROMPT}`:\n", style="bold")
-    print(PROMPT, end="")
-    status = cli.main(["generate", str(out), "--prompt", PROMPT, "--max_new_tokens", "100"])
+    trained = open_trained(str(out))
+    tokenizer = trained.tokenizer
+    tokens = generate(
+        trained.model, tokenizer.encode_prompt(PROMPT), 100, Sampling(), [tokenizer.end_id]
+    )
+    console.say(PROMPT + tokenizer.decode(list(tokens)))
     console.say("\nTry next:", style="bold")
     for words in (
         ["generate", str(out), "--prompt", "import os"],
@@ -48,7 +54,7 @@ def run(arguments: Namespace) -> int:
         ["train", "--data.path", "YOUR_CORPUS.jsonl", "--out", "runs/mine"],
     ):
         console.say("  " + shlex.join([_command(), *words]))
-    return status
+    return 0
 
 
 def _command() -> str:

@@ -4,11 +4,11 @@ import os
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from stoker import console, files
+from stoker import console
 from stoker.config import Settings, fill
 from stoker.data.batches import Batch, Collator
 from stoker.data.cache import Cache
@@ -19,16 +19,17 @@ from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.sets import Selection, address_as
 from stoker.data.examples.templates import template_for
 from stoker.data.packing import EvaluationSequences
-from stoker.data.sources import find_files
+from stoker.data.sources import PREDICTIONS, find_files, find_tables, store_prefix
 from stoker.errors import StokerError
 from stoker.train import predictions
 from stoker.train.device import Compute, choose_compute
 from stoker.train.evaluate import Score, sum_losses
 from stoker.train.feeds import example_batches, make_collator, text_batches
+from stoker.train.recipe import LONGEST_DEFAULT_SEQUENCE
 from stoker.train.resolve import choose_format
 from stoker.train.trained import Trained, open_trained
 
-LONGEST_DEFAULT_SEQUENCE, LONGEST_DEFAULT_EXAMPLE = 1024, 2048
+LONGEST_DEFAULT_WINDOW = 1024
 MICRO_BATCH_TOKENS = 4096
 AS_IN_TRAINING = ("data.text", "data.isolate_documents", "data.reset_positions", "data.too_long")
 
@@ -37,6 +38,7 @@ def run(arguments: Namespace) -> None:
     trained = open_trained(arguments.model, arguments.checkpoint)
     settings = _settings(trained, arguments.given)
     compute = choose_compute(settings.train)
+    _require_not_data([arguments.json, arguments.predictions], settings.data.path)
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
     size = settings.train.micro_batch_size
@@ -51,17 +53,29 @@ def run(arguments: Namespace) -> None:
         arguments.json.write_text(json.dumps(scores) + "\n")
 
 
+def _require_not_data(outputs: list[Path | None], paths: list[str]) -> None:
+    with console.muted():
+        read = find_files([path for path in paths if not store_prefix(path)])
+    for output in filter(None, outputs):
+        if output.exists() and any(map(output.samefile, read)):
+            raise StokerError(f"{output} is part of data.path, and would be overwritten.")
+
+
 def _settings(trained: Trained, given: dict[str, Any]) -> Settings:
     of_run = trained.run_settings or Settings()
     settings = Settings.from_flat({name: of_run.flat()[name] for name in AS_IN_TRAINING} | given)
+    if settings.eval.tokens == 0:
+        raise StokerError(
+            "eval.tokens 0 leaves nothing to score. Leave it out to score everything."
+        )
     model, data, train = trained.settings, settings.data, settings.train
     taught = trained.tokenizer.prompting.format
-    choose_format(data, text_first=taught == "text", usual=of_run.data)
+    choose_format(data, usual=replace(of_run.data, format=taught))
     if data.format == "pairs" and taught == "chat" and "data.format" not in given:
         data.format = "chat"
     address_as(trained.tokenizer, data)
     fill(data, reset_positions=data.isolate_documents)
-    longest = LONGEST_DEFAULT_SEQUENCE if data.format == "text" else LONGEST_DEFAULT_EXAMPLE
+    longest = LONGEST_DEFAULT_WINDOW if data.format == "text" else LONGEST_DEFAULT_SEQUENCE
     fill(train, seq_len=of_run.train.seq_len or min(model.context, longest))
     fill(train, micro_batch_size=max(MICRO_BATCH_TOKENS // train.seq_len, 1))
     if model.has_position_table and train.seq_len > model.context:
@@ -97,7 +111,7 @@ def _on_examples(
 ) -> dict[str, Any]:
     data, seq_len = settings.data, settings.train.seq_len
     encoder = Encoder(template_for(trained.tokenizer))
-    checker = RowChecker(find_files(data.path), data, encoder, seq_len)
+    checker = RowChecker(find_tables(data.path), data, encoder, seq_len)
     everything = Selection.whole(cache.examples(checker))
     audit.show_tables({"evaluation": audit.account(everything)})
     console.say()
@@ -119,7 +133,7 @@ def _on_examples(
         raise StokerError(f"{out} cannot be written. Name another file with --predictions.")
     with compute.autocast():
         made = predictions.predict(trained.model, encoder, examples, seq_len, limit, cut_start)
-    files.write_text(out, "".join(json.dumps(asdict(p), ensure_ascii=False) + "\n" for p in made))
+    out.write_text("".join(json.dumps(asdict(p), ensure_ascii=False) + "\n" for p in made), "utf-8")
     overlap = overlap_scores([each.prediction for each in made], [each.target for each in made])
     for name, score in overlap.items():
         _show(name, f"{score:.4f}")
@@ -135,9 +149,9 @@ def _predictions_file(arguments: Namespace, trained: Trained) -> Path:
     if arguments.predictions:
         return arguments.predictions
     if arguments.json:
-        return arguments.json.with_suffix(".predictions.jsonl")
+        return arguments.json.with_suffix(PREDICTIONS)
     folder = trained.checkpoint.path.parents[1] if trained.checkpoint else Path()
-    return folder / f"{find_files(arguments.given['data.path'])[0].stem}.predictions.jsonl"
+    return folder / f"{find_files(arguments.given['data.path'])[0].stem}{PREDICTIONS}"
 
 
 def _loss(

@@ -16,8 +16,6 @@ from stoker.model.generate import Sampling, generate
 from stoker.train.device import choose_compute
 from stoker.train.trained import open_trained
 
-DECODING_CONTEXT = 8
-
 
 def run(arguments: Namespace) -> None:
     settings = Settings.from_flat(arguments.given)
@@ -117,7 +115,7 @@ def _answer(model: Decoder, tokenizer: Tokenizer, prompt: list[int], arguments: 
 
 def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """Text as it becomes whole: a character may span tokens, and a space depend on the last."""
-    before = prompt[-DECODING_CONTEXT:]
+    before = prompt
     pending: list[int] = []
 
     def pending_text() -> str:
@@ -127,5 +125,5 @@ def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) 
         pending.append(token)
         if not (text := pending_text()).endswith("\N{REPLACEMENT CHARACTER}"):
             yield text
-            before, pending = (before + pending)[-DECODING_CONTEXT:], []
+            before, pending = pending, []
     yield pending_text()

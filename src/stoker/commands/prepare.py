@@ -17,7 +17,8 @@ def run(arguments: Namespace) -> None:
         raise StokerError(f"--out is the start of the files' names, such as {prefix / 'corpus'}.")
     if prefix.suffix in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
-    documents, *_ = find_sources(settings.data.path, settings.data)
+    paths = [path + "/" * Path(path).is_dir() for path in settings.data.path or ()]
+    documents, *_ = find_sources(paths, settings.data)
     if not isinstance(documents, Documents):
         raise StokerError(f"{documents.prefix} is a prepared store already. Give it to `train`.")
     require_free_prefix(prefix)

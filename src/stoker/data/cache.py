@@ -45,7 +45,7 @@ class Cache:
                     return Store(prefix)
                 except (StokerError, FileNotFoundError):
                     console.note(f"The cached store {prefix} is damaged; making it again.")
-            require_space_for(documents, prefix, "move the cache with --data.cache")
+            require_space_for(documents, prefix, "move the cache: --data.cache, or for eval TMPDIR")
             return write_store(documents, tokenizer, prefix)
 
     def examples(self, checker: RowChecker) -> ExampleStore:

@@ -60,7 +60,7 @@ class Documents:
     def _read_file(self, file: Path, on_position: Callable[..., None]) -> Iterator[Text]:
         inside_document = False
         column = self.settings.text
-        columns = Columns([(column,)], "choose with --data.text")
+        columns = Columns([(column,)], "choose with --data.text", bare=column)
         for record in read_records(file, columns, self.settings.encoding, on_position):
             text = record.values.get(column)
             if problem := record.problem or text_problem(text):

@@ -55,9 +55,12 @@ def building_store(prefix: Path, *extras: str) -> Iterator[dict[str, Path]]:
     _remove(partial.values())
     try:
         yield partial
+        written = [name for name in final if partial[name].exists()]
+        for name in written:
+            files.sync_all(partial[name])  # All that is slow, or can fail, comes before any loss.
         # A store exists once its index does, so that file goes first and comes back last.
         final["idx"].unlink(missing_ok=True)
-        for name in (name for name in final if partial[name].exists()):
+        for name in written:
             if partial[name].is_dir():
                 _remove([final[name]])
             files.publish(partial[name], final[name])

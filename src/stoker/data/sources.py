@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stoker import console
-from stoker.data.records import READERS, file_format
+from stoker.data.records import READERS, file_format, is_plain_text
 from stoker.data.store import is_ours
 from stoker.errors import StokerError
 
+PREDICTIONS = ".predictions.jsonl"
 # A folder that holds one of these is a cache, a run, a tokenizer or a model, and no corpus.
 _NOT_A_CORPUS = {"CACHEDIR.TAG", "metrics.jsonl", "tokenizer_config.json"}
 
@@ -18,8 +19,16 @@ _NOT_A_CORPUS = {"CACHEDIR.TAG", "metrics.jsonl", "tokenizer_config.json"}
 def store_prefix(path: str) -> Path | None:
     """The prefix of the prepared store that `path` names, with or without an extension."""
     prefix = Path(path.removesuffix(".bin").removesuffix(".idx")).expanduser()
-    names_raw_file = prefix.is_file() and not path.endswith((".bin", ".idx"))
-    return prefix if Path(f"{prefix}.idx").is_file() and not names_raw_file else None
+    if not Path(f"{prefix}.idx").is_file():
+        return None
+    if path.endswith((".bin", ".idx")) or not prefix.exists():
+        return prefix
+    if prefix.is_file() or path.endswith("/"):
+        return None
+    console.note(
+        f"{path} names both a store and a folder. Reading the store; {path}/ is the folder."
+    )
+    return prefix
 
 
 def require_paths(paths: Sequence[str] | None) -> Sequence[str]:
@@ -53,6 +62,16 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     return list(found.values())
 
 
+def find_tables(patterns: Sequence[str]) -> list[Path]:
+    """The same without any plain text among them, such as a README."""
+    files = find_files(patterns)
+    tables = [file for file in files if not is_plain_text(file)] or files
+    if len(tables) < len(files):
+        first = next(file for file in files if is_plain_text(file))
+        console.note(f"Passed over {len(files) - len(tables):,} text file(s), such as {first}.")
+    return tables
+
+
 def _glob(pattern: str) -> list[Path]:
     """Leaves out caches, runs and stores, which may be written beside the corpus."""
     spelled = list(itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts))
@@ -60,13 +79,14 @@ def _glob(pattern: str) -> list[Path]:
     return [
         match
         for match in matches
-        if not _describes_a_store(match)
+        if not _is_our_output(match)
         and all(_may_hold_text(p) for p in (match, *match.parents) if len(p.parts) > len(spelled))
     ]
 
 
-def _describes_a_store(file: Path) -> bool:
-    return file.suffix == ".json" and is_ours(file.with_suffix(""))
+def _is_our_output(file: Path) -> bool:
+    describes_a_store = file.suffix == ".json" and is_ours(file.with_suffix(""))
+    return describes_a_store or file.name.endswith(PREDICTIONS)
 
 
 def _files_under(path: Path) -> Iterator[Path]:
@@ -76,7 +96,7 @@ def _files_under(path: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(path, followlinks=True):
         folders[:] = sorted(name for name in folders if _may_hold_text(Path(parent, name)))
         for file in (Path(parent, name) for name in sorted(names)):
-            if not file.name.startswith((".", "~$")) and not _describes_a_store(file):
+            if not file.name.startswith((".", "~$")) and not _is_our_output(file):
                 yield file
 
 

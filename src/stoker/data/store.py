@@ -66,6 +66,10 @@ class Store:
         self.prefix = prefix
         self.index = IndexedTokens(prefix)
         self.tokens = self.index.tokens
+        is_described = all(store_file(prefix, name).exists() for name in ("json", "tokenizer"))
+        if is_described and not is_ours(prefix):
+            path = store_file(prefix, "json")
+            raise StokerError(f"{path} is damaged. Delete the store's files, and prepare it again.")
         self.info = self._read_info() if is_ours(prefix) else self._estimate_info()
 
     def _read_info(self) -> StoreInfo:

@@ -12,7 +12,7 @@ from stoker.config import Settings
 from stoker.data.examples.templates import stop_ids
 from stoker.data.tokenizer import Tokenizer
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
-from stoker.errors import StokerError
+from stoker.errors import StokerError, require_version
 from stoker.model.decoder import Decoder
 from stoker.model.huggingface import write_stock_model
 from stoker.model.lora import adapter_parameter_count
@@ -28,9 +28,11 @@ def require_replaceable(out: Path) -> None:
     """Only an earlier export or import, with nothing added to it, may be replaced."""
     if not out.exists():
         return
-    ours = (
-        [MANIFEST, *files.read_json(out / MANIFEST)["files"]] if (out / MANIFEST).exists() else []
-    )
+    ours = []
+    if (out / MANIFEST).exists():
+        manifest = files.read_json(out / MANIFEST)
+        require_version(manifest.get("version"), MANIFEST_VERSION, out / MANIFEST)
+        ours = [MANIFEST, *manifest["files"]]
     foreign = [out] if out.is_file() else [path for path in out.iterdir() if path.name not in ours]
     if foreign:
         raise StokerError(

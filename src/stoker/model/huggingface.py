@@ -107,7 +107,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 def _reading(source: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except Exception as error:  # Hub, file and config errors share no base class.
         raise StokerError(
             f"No model could be loaded from {source}: {str(error).strip().splitlines()[0]}\n"
             "Give a run folder, a Hugging Face folder with safetensors weights, or a hub name."

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import warnings
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -51,9 +52,10 @@ class Checkpoint:
             state = files.read_json(self.path / STATE_FILE)
         except (StokerError, FileNotFoundError):
             return f"{STATE_FILE} cannot be read"
-        require_version(state.get("version", 1), CHECKPOINT_VERSION, self.path)
         if state.pop("state_checksum", None) != _state_checksum(state):
             return f"{STATE_FILE} has changed"
+        # Only now, since a flipped bit may look like a later version. Those keep this checksum.
+        require_version(state.get("version"), CHECKPOINT_VERSION, self.path)
         for name, checksum in state["checksums"].items():
             if not (self.path / name).is_file() or files.checksum(self.path / name) != checksum:
                 return f"{name} is missing or has changed"
@@ -88,10 +90,8 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint | None:
         """The newest whole one. If there are only damaged ones, that is an error."""
-        for checkpoint in reversed(self.all()):
-            if (damage := checkpoint.damage()) is None:
-                return checkpoint
-            console.note(f"Passing over {checkpoint.path}, which is damaged: {damage}.")
+        if whole := _first_whole(reversed(self.all())):
+            return whole
         if self.all():
             raise StokerError(
                 f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or choose "
@@ -100,9 +100,12 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        losses = {checkpoint.step: _validation_loss(checkpoint) for checkpoint in self.all()}
-        validated = (checkpoint for checkpoint in self.all() if losses[checkpoint.step] < math.inf)
-        return min(validated, key=lambda checkpoint: losses[checkpoint.step], default=None)
+        """The whole one of lowest validation loss."""
+        return _first_whole(self._by_loss())
+
+    def _by_loss(self) -> list[Checkpoint]:
+        validated = (each for each in self.all() if _validation_loss(each) < math.inf)
+        return sorted(validated, key=_validation_loss)
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"
@@ -110,12 +113,20 @@ class Checkpoints:
     def prune(self, keep: int, step: int) -> None:
         """Keep the newest `keep` up to `step`, the best, and the newest healthy one."""
         healthy = [checkpoint for checkpoint in self.all() if checkpoint.is_healthy()]
-        spared = [self.best(), *healthy[-1:]]
+        spared = [*self._by_loss()[:1], *healthy[-1:]]
         for checkpoint in [each for each in self.all() if each.step <= step][:-keep]:
             if checkpoint not in spared:
                 files.remove_folder(checkpoint.path)
         for leftover in self.folder.glob(f".*{files.PARTIAL}"):
             shutil.rmtree(leftover)
+
+
+def _first_whole(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
+    for checkpoint in checkpoints:
+        if (damage := checkpoint.damage()) is None:
+            return checkpoint
+        console.note(f"Passing over {checkpoint.path}, which is damaged: {damage}.")
+    return None
 
 
 def model_tensors(model: torch.nn.Module, trained: bool) -> dict[str, Tensor]:

@@ -64,6 +64,7 @@ def train(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> in
         with console.muted():  # The leader has said all there is to say about these.
             data = open_data(settings, run, run.tokenizer())
             compute = choose_compute(settings.train, fixed_shapes=isinstance(data, Corpus))
+        run.require_same_data(data)
         layout = Layout(settings, compute, world)
         announce(settings, data, layout)
         collate = make_collator(

@@ -58,9 +58,8 @@ def predict(
         stopped = answers[place][-1] in stop_ids
         text = tokenizer.decode(answers[place][:-1] if stopped else answers[place])
         source = row.turns[-2].content if len(row.turns) > 1 else ""
-        where = f"{row.file.name} {row.place}"
         predictions.append(
-            Prediction(where, source, row.turns[-1].content, text, stopped, shortened)
+            Prediction(row.whole_place, source, row.turns[-1].content, text, stopped, shortened)
         )
     return predictions
 

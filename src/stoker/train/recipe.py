@@ -2,7 +2,7 @@
 
 import math
 
-from stoker.config import Settings, fill
+from stoker.config import ModelSettings, Settings, fill
 from stoker.data.examples.sets import ExampleSet
 from stoker.errors import StokerError
 from stoker.model.presets import complete_model, parameter_count, preset_of
@@ -12,6 +12,7 @@ MAX_EPOCHS = 4  # Repeats up to here are nearly as good as new text: Muennighoff
 MIN_STEPS = 1000
 FULL_RATE_BATCH_TOKENS = 1 << 17
 LONGEST_DEFAULT_SEQUENCE = 2048  # for a pretrained model, whose context may be a hundred times that
+MOST_NARROW_BOOST = 2.0  # of Muon's rate, for models narrower than 768
 CARRIED_RATE_SHARE = 0.25
 TUNING_EPOCHS, MOST_VALIDATION_TOKENS = 2, 1 << 18
 
@@ -28,7 +29,7 @@ def complete_shape(settings: Settings, tokenizer_size: int | None) -> None:
             )
     if model.init_from:
         fill(train, seq_len=min(model.context, LONGEST_DEFAULT_SEQUENCE))
-        if not model.has_position_table and model.rope_scaling == "none":
+        if can_grow_context(model):
             model.context = max(model.context, train.seq_len)
     fill(train, seq_len=model.context or preset_of(model)["context"])
     # A named preset keeps its position table, and so its number of parameters.
@@ -38,6 +39,10 @@ def complete_shape(settings: Settings, tokenizer_size: int | None) -> None:
             f"train.seq_len ({train.seq_len}) is longer than model.context ({model.context})."
         )
     complete_model(model)
+
+
+def can_grow_context(model: ModelSettings) -> bool:
+    return not model.has_position_table and model.rope_scaling == "none"
 
 
 def complete_recipe(settings: Settings, corpus_tokens: int) -> None:
@@ -120,9 +125,11 @@ def _complete_rates(settings: Settings, step_tokens: int) -> None:
         fill(optim, embedding_lr=optim.lr, head_lr=optim.lr, vector_lr=optim.lr)
         fill(optim, beta1=0.9, beta2=0.95, weight_decay=0.1)
         return
-    fill(optim, lr=_rounded(0.02 * gentleness))
-    fill(optim, head_lr=_rounded(0.2 * optim.lr * width_scale), vector_lr=_rounded(0.5 * optim.lr))
-    unit_rate = _rounded(10 * optim.lr * width_scale)
+    narrowness = min(max(width_scale, 1.0), MOST_NARROW_BOOST)
+    fill(optim, lr=_rounded(0.02 * narrowness * gentleness))
+    plain = optim.lr / narrowness
+    fill(optim, head_lr=_rounded(0.2 * plain * width_scale), vector_lr=_rounded(0.5 * plain))
+    unit_rate = _rounded(10 * plain * width_scale)
     fill(optim, embedding_lr=unit_rate if has_unit_embedding(settings) else optim.head_lr)
     fill(optim, beta1=0.8, beta2=0.99, weight_decay=0.01)
 

@@ -79,6 +79,9 @@ def require_one_length(given: Mapping[str, Any]) -> None:
 def _adopt_shape(settings: Settings, origin: Trained, given: Mapping[str, Any]) -> None:
     own = {name: getattr(settings.model, name) for name in FREE_OF_WEIGHTS}
     for name, value in vars(origin.settings).items():
+        grows = name == "context" and given.get("model.context", value) > value
+        if grows and recipe.can_grow_context(origin.settings):
+            own[name] = given["model.context"]
         if name not in own and given.get(f"model.{name}", value) != value:
             raise StokerError(
                 f"model.{name} is {given[f'model.{name}']}, and {settings.model.init_from} has "
@@ -87,7 +90,7 @@ def _adopt_shape(settings: Settings, origin: Trained, given: Mapping[str, Any]) 
     settings.model = dataclasses.replace(origin.settings, **own)
 
 
-def choose_format(data: DataSettings, text_first: bool, usual: DataSettings | None = None) -> None:
+def choose_format(data: DataSettings, usual: DataSettings | None = None) -> None:
     """By the files' columns. `usual` names those of an earlier run, for files that have them."""
     paths = require_paths(data.path)
     if any(map(store_prefix, paths)):
@@ -96,10 +99,11 @@ def choose_format(data: DataSettings, text_first: bool, usual: DataSettings | No
         return
     with console.muted():  # The files are looked for again, with the same notes.
         files = find_files(paths)
-    if usual and not (data.source or data.target) and has_columns(files[0], usual, data.encoding):
+    is_open = not (data.source or data.target)
+    if usual and is_open and has_columns(files[0], usual, data.encoding):
         data.source, data.target = usual.source, usual.target
-    is_named = data.text != DataSettings.text
-    fill(data, format=data.format or detect_format(files, data, text_first or is_named))
+        fill(data, format=usual.format)
+    fill(data, format=data.format or detect_format(files, data))
 
 
 def open_data(settings: Settings, run: RunFolder, tokenizer: Tokenizer | None) -> RunData:
@@ -142,8 +146,10 @@ def starting_tokenizer(settings: Settings, origin: Trained | None) -> Tokenizer 
     """Settles the format too. None leaves it to a corpus of text, which can train one."""
     data, named = settings.data, settings.tokenizer
     if origin or data.source or data.target or data.format:
-        choose_format(data, text_first=False)
+        choose_format(data)
     fill(data, format="text")
+    if data.format == "chat" and data.separator not in (None, "\n"):
+        console.note("data.separator is for pairs; these rows go through the chat template.")
     if origin is None and data.format == "text":
         return None
     if origin is None and not named.path:

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 from stoker import console, files
 from stoker.config import RUN_LENGTHS, Settings
-from stoker.data.examples.audit import audit
 from stoker.data.examples.sets import ExampleSet
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.data.tokenizer.base import CONFIG_FILE
@@ -53,9 +52,12 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         """A run that failed before its first step holds nothing, and binds no setting."""
+        return self.exists() and self._holds_work()
+
+    def _holds_work(self) -> bool:
         metrics = self.path / "metrics.jsonl"
         logged = metrics.is_file() and metrics.stat().st_size > 0
-        return self.exists() and (logged or any(self.checkpoints.glob("step-*")))
+        return logged or any(self.checkpoints.glob("step-*"))
 
     def settings(self) -> Settings:
         return Settings.from_flat(read_config(self.config))
@@ -92,6 +94,12 @@ class RunFolder:
             raise StokerError(
                 f"{self.path} exists and is not a Stoker run. Choose a new or empty --out."
             )
+        if self._holds_work() and not self.exists():
+            lost = next(p for p in (self.config, self._data, self.checkpoints) if not p.exists())
+            raise StokerError(
+                f"The run {self.path} has lost its {lost.name}. "
+                "Restore it, or choose another --out."
+            )
         existed = self.path.exists()
         with files.locked(lock, when_held=self._refuse_as_busy):
             try:
@@ -110,6 +118,8 @@ class RunFolder:
     def resumed_settings(self, given: Mapping[str, Any]) -> Settings:
         """The saved settings, with those changes that a resume allows."""
         saved = self.settings().flat()
+        if size := given.get("model.vocab_size"):
+            given = {**given, "model.vocab_size": size + -size % saved["model.vocab_multiple"]}
         changed = {name: value for name, value in given.items() if value != saved[name]}
         conflicts = [
             f"\n  {name} is {saved[name]} in the run, and {value} now"
@@ -125,15 +135,18 @@ class RunFolder:
             changed = dict.fromkeys(RUN_LENGTHS) | dict(given)
         return Settings.from_flat(saved | changed)
 
-    def require_same_run(self, settings: Settings, data: RunData) -> None:
-        """The checks of a resume that need the data."""
-        before, saved = self.settings(), self._record()
+    def require_same_data(self, data: RunData) -> None:
         for part, fingerprints in data.identity().items():
-            if saved[part] != fingerprints:
+            if self._record()[part] != fingerprints:
                 raise StokerError(
                     f"The {part} data is not what the run {self.path} began with. "
                     "Give the same text to resume, or choose another --out for a new run."
                 )
+
+    def require_same_run(self, settings: Settings, data: RunData) -> None:
+        """The checks of a resume that need the data."""
+        before = self.settings()
+        self.require_same_data(data)
         if settings.tokenizer.path not in (None, before.tokenizer.path):
             named = open_tokenizer(settings.tokenizer.path or "", settings.tokenizer)
             if named.fingerprint != data.tokenizer.fingerprint:
@@ -155,7 +168,7 @@ class RunFolder:
         self.checkpoints.mkdir(exist_ok=True)
         with files.building_folder(self.path / "tokenizer") as folder:
             data.tokenizer.save(folder)
-        rows = {"rows": audit(data)} if isinstance(data, ExampleSet) else {}
+        rows = {"rows": data.tallies()} if isinstance(data, ExampleSet) else {}
         record = {"vocabulary": self._vocabulary_checksums(), **data.identity(), **rows}
         files.write_json(self._data, {"version": DATA_VERSION, **record})
 

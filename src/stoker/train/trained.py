@@ -76,7 +76,7 @@ def open_trained(source: str, which: str = "latest") -> Trained:
         checkpoint = checkpoints.best() if which == "best" else checkpoints.latest()
         if checkpoint is None:
             raise StokerError(f"The run {source} has no {which} checkpoint yet.")
-        return _from_run(run, checkpoint, verified=which == "latest")
+        return _from_run(run, checkpoint, verified=True)
     if (path / TRACKER).is_file() or (path / "mp_rank_00").is_dir():
         raise StokerError(
             f"{source} is a Megatron checkpoint. Convert it first: stoker import {source} --out DIR"

@@ -92,7 +92,7 @@ def join_world(backend: str = "auto") -> Iterator[World]:
             console.error(str(error))
         world.total(0)
         _exit_now(2)
-    except StokerError as error:
+    except (StokerError, OSError) as error:
         console.error(f"rank {world.rank}: {error}")
         _exit_now(2)
     except BaseException:

@@ -82,7 +82,7 @@ class RowChecker:
             )
 
     def place(self, row: Row) -> str:
-        return f"{row.file.name} {row.place}" if len(self.files) > 1 else row.place
+        return row.whole_place if len(self.files) > 1 else row.place
 
     def _usable_rows(self) -> Iterator[tuple[Row, list[Piece], bool]]:
         """Each with its pieces, and whether those were clipped: a vast text cannot fit anyway."""

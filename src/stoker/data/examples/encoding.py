@@ -114,9 +114,7 @@ class Encoder:
         for size in range(count, max(count - MOST_TOKENS_A_CHARACTER, 0), -1):
             kept = ids[-size:] if cut_start else ids[:size]
             edge = (
-                self.tokenizer.decode(kept[:8])[:1]
-                if cut_start
-                else self.tokenizer.decode(kept[-8:])[-1:]
+                self.tokenizer.decode(kept)[:1] if cut_start else self.tokenizer.decode(kept)[-1:]
             )
             if edge != "\N{REPLACEMENT CHARACTER}":
                 break

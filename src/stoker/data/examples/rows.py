@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from stoker.errors import StokerError
 
 CONVERSATIONS = [("messages",), ("conversations",), ("conversation",)]
 ALPACA = ("instruction", "output")
+CHAT_EXTRAS = ("system", "history")
 PAIRS = [
     ("source", "target"),
     ("src_txt", "tgt_txt"),
@@ -49,6 +51,10 @@ class Row(NamedTuple):
     problem: str | None = None
     lines: int = 1
 
+    @property
+    def whole_place(self) -> str:
+        return f"{console.printable(self.file.name)} {self.place}"
+
 
 class BadRow(Exception):
     """One row cannot be used. The message says why."""
@@ -62,11 +68,11 @@ def example_columns(data: DataSettings) -> Columns:
         return Columns([pair], _REMEDY)
     if data.format == "pairs":
         return Columns([ALPACA, *PAIRS], _REMEDY, optional=["input"])
-    return Columns([*CONVERSATIONS, ALPACA, *PAIRS], _REMEDY, ["input", "system", "history"])
+    return Columns([*CONVERSATIONS, ALPACA, *PAIRS], _REMEDY, ["input", *CHAT_EXTRAS])
 
 
 def has_columns(file: Path, named: DataSettings, encoding: str) -> bool:
-    if not (named.source or named.target) or is_plain_text(file):
+    if not (named.source or named.target or named.format == "pairs") or is_plain_text(file):
         return False
     with (
         contextlib.suppress(StokerError),
@@ -76,24 +82,25 @@ def has_columns(file: Path, named: DataSettings, encoding: str) -> bool:
     return False
 
 
-def detect_format(files: Sequence[Path], data: DataSettings, text_first: bool) -> str:
-    """From each file's first readable row. `text_first` settles a file that has both kinds."""
+def detect_format(files: Sequence[Path], data: DataSettings) -> str:
+    """From each file's first readable row. A column of text comes last, unless it was named."""
     if data.source or data.target:
         return "pairs"
     if all(map(is_plain_text, files)):
         return "text"
     examples, text = [*CONVERSATIONS, ALPACA, *PAIRS], [(data.text,)]
     remedy = f"{_REMEDY}, or one of plain text with --data.text"
-    columns = Columns(text + examples if text_first else examples + text, remedy)
+    choices = examples + text if data.text == DataSettings.text else text + examples
+    columns = Columns(choices, remedy, CHAT_EXTRAS, bare=data.text)
     found: set[str] = set()
     for file in (file for file in files if not is_plain_text(file)):
         with contextlib.closing(read_records(file, columns, data.encoding)) as records:
             for record in records:
                 if not record.problem:
-                    found |= record.values.keys()
+                    found |= {data.text} & record.values.keys() or record.values.keys()
                     break
                 refuse_unless_skipping(data, file, record.place, record.problem)
-    if not found.isdisjoint(each[0] for each in [*CONVERSATIONS, ALPACA]):
+    if not found.isdisjoint([*(each[0] for each in [*CONVERSATIONS, ALPACA]), *CHAT_EXTRAS]):
         return "chat"
     return "text" if found <= {data.text} else "pairs"
 
@@ -148,8 +155,11 @@ def _turn(message: Any) -> Turn:
     role = str(fields.get("role", fields.get("from"))).strip().lower()
     if role not in ROLES:
         raise BadRow(f"a turn has the role {role[:40]!r}, and not one of {', '.join(ROLES)}")
-    if fields.get("tool_calls"):
-        raise BadRow("a turn has tool_calls; write the call into its content")
+    for name in ("tool_calls", "reasoning_content"):
+        if fields.get(name):
+            raise BadRow(f"a turn has {name}; write that into its content")
+    if fields.get("weight", 1) not in (1, None):
+        raise BadRow("a turn has a weight, and every answer weighs the same here")
     if "content" not in fields and "value" not in fields:
         raise BadRow("a turn has neither `content` nor `value`")
     content = fields.get("content", fields.get("value"))
@@ -164,6 +174,8 @@ def _text(value: Any) -> str:
     """A number is a fair answer. NaN is how pandas writes an empty cell."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, Decimal):
+        return format(value, "f") if abs(value.adjusted()) < 30 else str(value)
     if isinstance(value, int | float):
         return json.dumps(value)
     if problem := text_problem(value):

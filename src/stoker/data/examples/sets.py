@@ -1,7 +1,7 @@
 """A run's examples: which of them train and which validate, and in what order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.store import ExampleStore
 from stoker.data.examples.templates import default_chat_template, template_for
 from stoker.data.shuffle import derive_seed, permute
-from stoker.data.sources import find_files, require_paths
+from stoker.data.sources import find_tables, require_paths
 from stoker.data.tokenizer import Tokenizer
 from stoker.data.tokenizer.base import Prompting
 from stoker.errors import StokerError
@@ -74,6 +74,11 @@ class ExampleSet:
     def has_own_validation(self) -> bool:
         return self.validation.store is not self.training.store
 
+    def tallies(self) -> dict[str, object]:
+        parts = {"training": self.training, "validation": self.validation}
+        counted = list(parts)[: 1 + self.has_own_validation]
+        return {name: asdict(parts[name].store.tally) for name in counted}
+
     def identity(self) -> dict[str, object]:
         separate = [self.validation.store.fingerprint] * self.has_own_validation
         return {"training": [self.training.store.fingerprint], "validation": separate}
@@ -101,7 +106,7 @@ def open_examples(settings: Settings, tokenizer: Tokenizer, cache: Cache) -> Exa
         return Selection.whole(cache.examples(checker))
 
     # Both are looked for first, so that a misspelled name does not wait for the tokenising.
-    files, eval_files = find_files(require_paths(data.path)), find_files(data.eval_path or [])
+    files, eval_files = find_tables(require_paths(data.path)), find_tables(data.eval_path or [])
     everything = checked(files)
     if eval_files:
         return ExampleSet(tokenizer, encoder, everything, checked(eval_files))

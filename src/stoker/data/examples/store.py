@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker import files
+from stoker import console, files
 from stoker.data import indexed
 from stoker.data.examples.checking import RowChecker, Tally
 from stoker.data.examples.encoding import Encoded
@@ -81,7 +81,7 @@ def write_examples(checker: RowChecker, prefix: Path) -> ExampleStore:
             "format": EXAMPLES_FORMAT,
             "version": EXAMPLES_VERSION,
             "fingerprint": digest.hexdigest()[:32],
-            "files": [file.name for file in checker.files],
+            "files": [console.printable(file.name) for file in checker.files],
             "tally": asdict(checker.tally),
         }
         partial["json"].write_text(json.dumps(info) + "\n")

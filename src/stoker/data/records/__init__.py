@@ -1,6 +1,5 @@
 """Streaming the rows of JSONL, JSON, CSV, TSV, Excel, Parquet and text files."""
 
-import codecs
 import gzip
 import io
 import zlib
@@ -8,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from stoker.data.records.base import BLOCK_CHARS, Columns, Record, Unreadable
+from stoker.data.records.base import BLOCK_CHARS, BOM, Columns, Record, Unreadable
 from stoker.data.records.json_files import read_json, read_jsonl
 from stoker.data.records.tables import read_delimited, read_parquet
 from stoker.data.records.workbooks import read_workbook
@@ -28,8 +27,6 @@ def read_records(
     on_position: Callable[[int], None] = lambda position: None,
 ) -> Generator[Record]:
     """`on_position` hears how many of the file's bytes have been read."""
-    if codecs.lookup(encoding).name == "utf-8":
-        encoding = "utf-8-sig"
     with path.open("rb") as raw:
         stream: Any = gzip.open(raw) if path.suffix.lower() == ".gz" else raw  # noqa: SIM115
         text = io.TextIOWrapper(stream, encoding=encoding)
@@ -44,7 +41,7 @@ def read_records(
             # Bytes are decoded a block ahead, so the line itself is not known.
             where = f" somewhere after {last_read}" if last_read else ""
             raise StokerError(
-                f"{path} is not {encoding.removesuffix('-sig')} text{where}. Name its encoding "
+                f"{path} is not {encoding} text{where}. Name its encoding "
                 "with data.encoding, for example --data.encoding gb18030."
             ) from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -59,7 +56,7 @@ def is_plain_text(path: Path) -> bool:
 
 def _read_text(file: IO[str], columns: Columns) -> Iterator[Record]:
     column = columns.choices[0][0]
-    block = file.read(BLOCK_CHARS)
+    block = file.read(BLOCK_CHARS).removeprefix(BOM)
     while following := file.read(BLOCK_CHARS):
         yield Record("line 1", {column: block}, continues=True)
         block = following

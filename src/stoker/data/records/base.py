@@ -6,6 +6,7 @@ from typing import IO, Any
 
 MAX_RECORD_CHARS = 100_000_000
 BLOCK_CHARS = 1 << 20
+BOM = "\ufeff"
 
 
 class Unreadable(Exception):
@@ -30,6 +31,7 @@ class Columns:
     choices: Sequence[Sequence[str]]
     remedy: str
     optional: Sequence[str] = ()
+    bare: str | None = None  # the name that a text outside any column goes by
 
     def find(self, names: Iterable[str]) -> dict[str, str] | None:
         """From each wanted column to the file's own spelling of it."""
@@ -48,11 +50,6 @@ class Columns:
         if len(self.choices) > 1:
             what = "it is not clear which columns to read"
         return f"{what}. The columns are {listed}; {self.remedy}"
-
-    @property
-    def only_column(self) -> str | None:
-        """The name that a bare text goes by, where one would do."""
-        return next((each[0] for each in self.choices if len(each) == 1), None)
 
 
 def _spelling(wanted: str, names: list[str]) -> str | None:
@@ -74,4 +71,4 @@ def bounded_lines(file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS), ""), 1):
         if len(line) >= MAX_RECORD_CHARS:
             raise too_long(number)
-        yield line
+        yield line.removeprefix(BOM) if number == 1 else line

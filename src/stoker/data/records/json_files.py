@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import IO, Any
 
 from stoker.data.records.base import (
@@ -17,8 +18,8 @@ from stoker.data.records.base import (
 
 
 def _json_record(place: str, value: Any, columns: Columns) -> Record:
-    if isinstance(value, str) and columns.only_column:
-        return Record(place, {columns.only_column: value})
+    if isinstance(value, str) and columns.bare:
+        return Record(place, {columns.bare: value})
     if not isinstance(value, dict):
         return Record(place, problem=f"expected a JSON object, not {type(value).__name__}")
     if (keys := columns.find(value)) is None:
@@ -32,7 +33,7 @@ def _json_problem(error: Exception) -> str:
     return "the JSON is nested too deeply, or holds an oversized number"
 
 
-_JSON = json.JSONDecoder(strict=False)
+_JSON = json.JSONDecoder(strict=False, parse_float=Decimal)  # 3.10 is not to become 3.1.
 
 
 def read_jsonl(file: IO[str], columns: Columns) -> Iterator[Record]:
@@ -44,11 +45,12 @@ def read_jsonl(file: IO[str], columns: Columns) -> Iterator[Record]:
             raise Unreadable("line 1: this is a JSON array, not JSON lines. Name the file .json.")
         try:
             yield _json_record(f"line {number}", _JSON.decode(line), columns)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, ArithmeticError, RecursionError) as error:
             yield Record(f"line {number}", problem=_json_problem(error))
 
 
-_BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
+_BEFORE_NEXT_OBJECT = re.compile(r"[^\n]+(?=\n+\{|\s*\Z)")
+_BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff]*")
 
 
 def _may_go_on(error: Exception, end: int) -> bool:
@@ -69,13 +71,20 @@ def read_json(file: IO[str], columns: Columns) -> Iterator[Record]:
             raise Unreadable(f"line {line}: expected an array of objects, not of arrays.")
         try:
             value, end = _JSON.raw_decode(buffer, position)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, ArithmeticError, RecursionError) as error:
             unread = len(buffer) - position
             if _may_go_on(error, len(buffer)) and (more := file.read(max(BLOCK_CHARS, unread))):
                 if unread >= MAX_RECORD_CHARS:
                     raise too_long(line) from None
                 buffer, position = buffer[position:] + more, 0
                 continue
+            if unread and not open_arrays:
+                # JSON lines under another name can go on at the next line.
+                buffer += file.readline(MAX_RECORD_CHARS) + file.read(1)
+                if rest := _BEFORE_NEXT_OBJECT.match(buffer, position):
+                    yield Record(f"line {line}", problem=_json_problem(error))
+                    position = rest.end()
+                    continue
             if unread:
                 line += buffer.count("\n", position, getattr(error, "pos", position))
                 raise Unreadable(f"line {line}: {_json_problem(error)}.") from None

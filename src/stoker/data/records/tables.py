@@ -27,14 +27,22 @@ class Header:
 
     def record(self, place: str, cells: list[str]) -> Record | None:
         """None for an empty row, and for the header that each of several joined files brings."""
-        repeats = len(self.names) > 1 and [c.removeprefix("\ufeff") for c in cells] == self.names
-        if repeats or not any(cell.strip() for cell in cells):
+        if not any(cell.strip() for cell in cells):
             return None
-        too_few = len(cells) <= max(self.places.values())
-        if too_few or any(cell.strip() for cell in cells[len(self.names) :]):
-            cause = "a line break" if too_few else "the delimiter"
-            counts = f"{len(cells)} cell(s) under {len(self.names)} column(s)"
-            return Record(place, problem=f"{counts}; a text that holds {cause} needs quotes")
+        if len(cells) == len(self.names) > 1:
+            spelled, names = (
+                [c.strip(" \ufeff").casefold() for c in r] for r in (cells, self.names)
+            )
+            if spelled == names:
+                return None
+            if sorted(spelled) == sorted(names):
+                raise Unreadable(f"{place}: the header comes again, in another order.")
+        counts = f"{len(cells)} cell(s) under {len(self.names)} column(s)"
+        if any(name.strip() for name in self.names[len(cells) :]):
+            cause = "a text that holds a line break needs quotes, and an empty cell its delimiter"
+            return Record(place, problem=f"{counts}; {cause}")
+        if any(cell.strip() for cell in cells[len(self.names) :]):
+            return Record(place, problem=f"{counts}; a text that holds the delimiter needs quotes")
         return Record(place, {column: cells[index] for column, index in self.places.items()})
 
 
@@ -49,14 +57,16 @@ def is_header(cells: list[str], above: Iterable[list[str]], columns: Columns) ->
 def read_delimited(file: IO[str], columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = bounded_lines(file)
-    top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
-    if not any(line.strip() for line in top):
+    blank, first = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
+    if not first:
         return
-    skipped, delimiter, names = _find_header(top, columns)
+    top = [first, *itertools.islice(lines, HEADER_SEARCH_LINES - 1)]
+    through_header, delimiter, names = _find_header(top, columns)
+    skipped = blank + through_header
     header = Header(names, columns)
     # Leading spaces are text, unless the header shows that they belong to the delimiter.
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
-    body = itertools.chain(top[skipped:], lines)
+    body = itertools.chain(top[through_header:], lines)
     rows = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     for row in itertools.count(skipped + 1):
         lines_before = rows.line_num

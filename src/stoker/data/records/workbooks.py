@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import IO, Any
 
 from stoker import console
@@ -69,11 +70,20 @@ def _shown(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        if not (form := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format)):
-            return f"{value:.15g}" if isinstance(value, float) else str(value)
-        whole, decimals, percent = form.groups("")
-        width = len(whole) + bool(decimals) + len(decimals)
-        return f"{value * (100 if percent else 1):0{width}.{len(decimals)}f}{percent}"
+        return _number(
+            Decimal(value if isinstance(value, int) else f"{value:.15g}"), cell.number_format
+        )
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value)
+
+
+def _number(value: Decimal, number_format: str) -> str:
+    """Digits, grouping and percent signs. Any other format gives the plain number."""
+    without_spacing = re.sub(r"_.", "", number_format.split(";")[0])
+    if not (form := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", without_spacing)):
+        return format(value, "f")
+    grouped, whole, decimals, percent = form.groups("")
+    width = len(whole) + bool(decimals) + len(decimals)
+    with localcontext(rounding=ROUND_HALF_UP):
+        return format(value, f"0{width}{',' * bool(grouped)}.{len(decimals)}{percent or 'f'}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,7 +22,7 @@ CONFIG_FILE = "tokenizer_config.json"
 class Prompting:
     """How the model was taught to be addressed. It is saved with the tokenizer, into exports."""
 
-    format: str = "text"
+    format: Literal["text", "pairs", "chat"] = "text"
     separator: str = "\n"
 
 
@@ -103,7 +103,7 @@ class Tokenizer(ABC):
             "stoker_version": TOKENIZER_VERSION,
             "bos_token": self.start_token,
             "eos_token": self.end_token,
-            "add_start": self.add_start,
+            "stoker_add_start": self.add_start,
             "chat_template": self.chat_template,
             "stoker_prompting": asdict(self.prompting),
         }

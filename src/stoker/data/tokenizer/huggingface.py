@@ -129,6 +129,7 @@ class Pretrained(NamedTuple):
     end_token: str | None
     adds_start: bool
     chat_template: str | None
+    prompting: dict[str, Any]
 
 
 def read_pretrained(name: str) -> Pretrained:
@@ -153,7 +154,8 @@ def read_pretrained(name: str) -> Pretrained:
     if isinstance(template, dict):
         template = template.get("default")
     end = loaded.eos_token or loaded.sep_token
-    return Pretrained(backend, loaded.bos_token, end, adds_start, template)
+    prompting = loaded.init_kwargs.get("stoker_prompting", {})
+    return Pretrained(backend, loaded.bos_token, end, adds_start, template, prompting)
 
 
 def usual_end_token(backend: tokenizers.Tokenizer, name: object) -> str:

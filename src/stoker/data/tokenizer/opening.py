@@ -25,6 +25,9 @@ def open_tokenizer(name: str | Path, settings: TokenizerSettings | None = None) 
     tokenizer = _open(name, path, config, settings)
     if "stoker_version" in config:
         tokenizer.chat_template = config.get("chat_template")
+        # Transformers moves it there when it saves the folder again.
+        if (moved := (path.parent if path.is_file() else path) / "chat_template.jinja").is_file():
+            tokenizer.chat_template = moved.read_text("utf-8")
         tokenizer.prompting = Prompting(**config.get("stoker_prompting", {}))
     return tokenizer
 
@@ -45,19 +48,25 @@ def _open(
 
     start = settings.start_token or _token_text(config.get("bos_token"))
     end = settings.end_token or _token_text(config.get("eos_token"))
-    add_start = config.get("add_start", False) if settings.add_start is None else settings.add_start
+    add_start = (
+        config.get("stoker_add_start", False) if settings.add_start is None else settings.add_start
+    )
     if path.suffix == ".model":
         return pangu.PanguTokenizer(path, end, start, add_start)
     if path.name == modelscope.SAVED_FILE:
         return modelscope.JiebaBpeTokenizer(path, end, start, add_start)
-    template = None
+    template, prompting = None, Prompting()
     if path.is_file() and settings.merges:
         backend = huggingface.read_gpt2_backend(path, Path(settings.merges).expanduser())
     elif path.is_file() or "stoker_version" in config:
         backend = huggingface.read_json_backend(path)
     else:
         found = huggingface.read_pretrained(str(path if path.exists() else name))
-        backend, template = found.backend, found.chat_template
+        backend, template, prompting = (
+            found.backend,
+            found.chat_template,
+            Prompting(**found.prompting),
+        )
         start, end = (
             settings.start_token or found.start_token,
             settings.end_token or found.end_token,
@@ -65,7 +74,7 @@ def _open(
         add_start = found.adds_start if settings.add_start is None else settings.add_start
     end = end or huggingface.usual_end_token(backend, name)
     tokenizer = huggingface.HuggingFaceTokenizer(backend, end, start, add_start)
-    tokenizer.chat_template = template
+    tokenizer.chat_template, tokenizer.prompting = template, prompting
     return tokenizer
 
 

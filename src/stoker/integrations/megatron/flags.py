@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.errors import StokerError
-from stoker.parsing import Parser, checked, number
+from stoker.flags import Parser, number
+from stoker.parsing import checked
 
 # By current spelling. A flag that was not given is absent.
 Flags = Mapping[str, Any]

@@ -77,7 +77,7 @@ train:
   activation_checkpointing: false
 optim:
   name: muon
-  lr: 0.02
+  lr: 0.04
   embedding_lr: 1.96
   head_lr: 0.0392
   vector_lr: 0.01
