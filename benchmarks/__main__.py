@@ -34,7 +34,11 @@ parser.add_argument("--repeats", type=int, default=3, help="Turns of each conten
 parser.add_argument("--eager", action="store_true", help="Leave out the compiled contenders.")
 parser.add_argument("--seconds", type=float, default=300, help="The peer's time in `race`.")
 parser.add_argument(
-    "--rates", type=float, nargs="+", default=[1e-3, 3e-3, 9e-3], help="The peers' rates in `race`."
+    "--rates",
+    type=float,
+    nargs="+",
+    default=[1.5e-3, 3e-3, 6e-3],
+    help="The peers' rates in `race`.",
 )
 arguments = parser.parse_args()
 sys.stdout.reconfigure(line_buffering=True)

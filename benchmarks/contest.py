@@ -89,7 +89,7 @@ class Contest:
         """Each one's steps, turn by turn. Short turns share out the machine's drift."""
         processes, turns = {}, {name: [] for name in names}
         for name in names:
-            # Far more steps than are taken, and yet too few for Stoker to start compiling.
+            # More steps than are taken, so that no last step validates or saves.
             processes[name] = self.start(
                 name, 10 * (warm_up + steps_a_turn * self.arguments.repeats)
             )

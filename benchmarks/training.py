@@ -13,11 +13,11 @@ from stoker.train.timing import flops_per_token
 TINY = {"model.layers": 4, "model.width": 128, "train.seq_len": 256}
 EVERYONE = [
     "Stoker",
-    "Stoker, compiled",
     "Trainer",
     "Trainer, compiled",
     "litgpt",
     "litgpt, compiled",
+    "Stalled script",
 ]
 
 
@@ -58,10 +58,18 @@ def _compare(contest, names, steps_a_turn, warm_up=2):
 
 
 def speed(arguments):
-    for vocab_size, batch_size, steps in (8192, 8, 8), (50_304, 16, 1):
-        print(f"4 x 128, vocabulary {vocab_size:,}, {batch_size} x 256 tokens a step")
-        contest = _tiny(arguments, arguments.corpora[0], vocab_size, batch_size)
-        _compare(contest, [*EVERYONE, "Stalled script"], steps)
+    _small_vocabulary_step_seconds(arguments)
+    print("4 x 128, vocabulary 50,304, 16 x 256 tokens a step")
+    _compare(_tiny(arguments, arguments.corpora[0], 50_304, 16), EVERYONE, 1, warm_up=1)
+
+
+def _small_vocabulary_step_seconds(arguments):
+    """Measured once, for `speed` and `race` alike."""
+    if "step_seconds" not in arguments:
+        print("4 x 128, vocabulary 8,192, 8 x 256 tokens a step")
+        contest = _tiny(arguments, arguments.corpora[0], 8192, 8)
+        arguments.step_seconds = _compare(contest, [*EVERYONE, "Stoker, compiled"], 8)
+    return arguments.step_seconds
 
 
 def memory(arguments):
@@ -95,7 +103,7 @@ def large(arguments):
     settings |= {"tokenizer.vocab_size": 8192, "model.vocab_size": 50_257, "train.seq_len": 1024}
     print("gpt2-124m, 32 x 1024 tokens a step: 16 times the passes over 2 x 1024, and one update")
     contest = Contest(arguments, settings | {"train.batch_size": 2, "train.micro_batch_size": 1})
-    names = ["Stoker", "Trainer", "litgpt", "litgpt, compiled", "Stalled script"]
+    names = ["Stoker", "Trainer", "litgpt, compiled", "Stalled script"]
     turns = contest.in_turns(_present(names, arguments), 1, warm_up=1)
     seconds = {
         name: [16 * mean_of(turn) - 15 * mean_of(turn, "optimizer_seconds") for turn in turns[name]]
@@ -126,21 +134,15 @@ def large(arguments):
 
 
 def race(arguments):
-    print(
-        f"Time to the best peer's validation loss after {arguments.seconds:g} s; 4 x 128, 8 x 256"
-    )
-    step_seconds = None
-    for corpus in arguments.corpora:
-        contest = _tiny(arguments, corpus, 8192, 8)
-        step_seconds = step_seconds or _compare(
-            contest, [n for n in EVERYONE if n != "Stoker, compiled"], 8
-        )
-        print(corpus.name)
-        name, lr = _best_peer(contest, step_seconds, arguments)
-        steps = round(arguments.seconds / step_seconds[name])
+    step_seconds = _small_vocabulary_step_seconds(arguments)
+    contests = [_tiny(arguments, corpus, 8192, 8) for corpus in arguments.corpora]
+    print(f"Time to the best peer's validation loss after {arguments.seconds:g} s")
+    name, lr = _best_peer(contests[0], step_seconds, arguments)
+    steps = round(arguments.seconds / step_seconds[name])
+    for corpus, contest in zip(arguments.corpora, contests, strict=True):
         _, bar = contest.to_the_end(name, steps, lr=lr)
-        print(f"  {name} at {lr:g}, {steps} steps: {bar:.3f}")
-        ours = _fewest_steps(contest, bar, round(steps / 4), arguments.repeats)
+        print(f"{corpus.name}: {name} at {lr:g} reaches {bar:.3f} in {steps} steps")
+        ours = _fewest_steps(contest, bar, math.ceil(steps / 6), arguments.repeats)
         sooner = arguments.seconds / (ours * step_seconds["Stoker"])
         print(f"  Stoker is past it in {ours} steps with every seed: {sooner:.1f}x sooner")
 
