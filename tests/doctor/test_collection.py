@@ -38,21 +38,35 @@ def assert_is_read_rightly(script, diagnosis):
         assert finding.message.zh != finding.message and finding.fix.zh != finding.fix
 
 
+ALONE = [script for script in ALL if script.stem not in WITH_RANKS]
+QUICK = {code_of(script): script for script in ALONE if script.parent.name == "faulty"}.values()
+QUICK = [*QUICK, *[script for script in ALONE if script.parent.name == "healthy"][::3]]
+
+
+def examine(folder, scripts):
+    command = [sys.executable, Path(__file__).with_name("forking.py"), folder, *scripts]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(SCRIPTS)}, check=True, timeout=900)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("records")
-    scripts = [script for script in ALL if script.stem not in WITH_RANKS]
-    command = [sys.executable, Path(__file__).with_name("forking.py"), folder, *scripts]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(SCRIPTS)}, check=True, timeout=600)
-    return folder
+    return examine(tmp_path_factory.mktemp("records"), QUICK)
+
+
+@pytest.fixture(scope="module")
+def other_records(tmp_path_factory):
+    return examine(tmp_path_factory.mktemp("records"), [s for s in ALONE if s not in QUICK])
 
 
 @pytest.mark.xdist_group("collection")
 @pytest.mark.parametrize(
-    "script", [s for s in ALL if s.stem not in WITH_RANKS], ids=lambda s: s.stem
+    "script",
+    [pytest.param(s, id=s.stem, marks=[pytest.mark.slow] * (s not in QUICK)) for s in ALONE],
 )
-def test_script(records, script):
-    (record,) = (records / script.stem).glob("record-*.json")
+def test_script(request, script):
+    folder = request.getfixturevalue("records" if script in QUICK else "other_records")
+    (record,) = (folder / script.stem).glob("record-*.json")
     assert_is_read_rightly(script, judge(json.loads(record.read_text())))
 
 

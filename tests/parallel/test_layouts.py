@@ -33,9 +33,11 @@ LAYOUTS = {
     "replicated-tensor": (4, {"parallel.tensor": 2}),
 }
 TUNINGS = {"full": {}, "lora": {"lora.rank": 3, "optim.lr": 0.01}}
-ROUNDED = ["muon", "pangu"]
+ROUNDED = 2, {"parallel.shard": True, "train.precision": "bf16"}
 TUNED_IN = ["sharded-tensor", "replicated-tensor"]
 GRID = LAYOUTS["sharded-tensor"][1]
+QUICK = {"muon-replicated", "pangu-sharded", "pangu-tensor", "pangu-bf16"}
+QUICK |= {"adamw-sharded-tensor", "grown", "lora-sharded-tensor", "full-replicated-tensor"}
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -50,24 +52,25 @@ def rewound(run, copy, step):
 
 
 @pytest.fixture(scope="module")
-def runs(corpus, torchrun, tmp_path_factory):
-    root = tmp_path_factory.mktemp("layouts")
-    jobs = {2: [], 4: []}
+def alone(corpus, tmp_path_factory):
+    """The folder of the single-process runs, and each parallel job's ranks and command."""
+    root, jobs = tmp_path_factory.mktemp("layouts"), {}
     for model, settings in MODELS.items():
         assert main(train_words(corpus, root / model, COMMON | settings)) == 0
-        for layout, (ranks, flags) in LAYOUTS.items():
+        for layout, (ranks, flags) in (LAYOUTS | {"bf16": ROUNDED}).items():
             changes = COMMON | settings | flags | ONLY_IN_PARALLEL
-            jobs[ranks].append(train_words(corpus, root / f"{model}-{layout}", changes))
+            jobs[f"{model}-{layout}"] = (
+                ranks,
+                train_words(corpus, root / f"{model}-{layout}", changes),
+            )
 
     grown = rewound(root / "muon", root / "grown", 5)
-    jobs[4].append(train_words(corpus, grown, COMMON | MODELS["muon"] | GRID))
+    jobs["grown"] = 4, train_words(corpus, grown, COMMON | MODELS["muon"] | GRID)
     assert main(["export", str(root / "adamw"), "--out", str(root / "exported")]) == 0
     continued = {"model.init_from": root / "exported", "tokenizer.vocab_size": None}
     assert main(train_words(corpus, root / "continued", continued)) == 0
-    jobs[4].append(train_words(corpus, root / "continued-grid", continued | GRID))
-    for model in ROUNDED:
-        changes = COMMON | MODELS[model] | LAYOUTS["sharded"][1] | {"train.precision": "bf16"}
-        jobs[2].append(train_words(corpus, root / f"{model}-bf16", changes))
+    jobs["continued-grid"] = 4, train_words(corpus, root / "continued-grid", continued | GRID)
+
     texts = [json.loads(line)["text"] for line in corpus.read_text("utf-8").splitlines()[:60]]
     pairs = root / "pairs.json"
     pairs.write_text(json.dumps([{"source": text[8:], "target": text[:8]} for text in texts]))
@@ -75,11 +78,45 @@ def runs(corpus, torchrun, tmp_path_factory):
         settings = settings | {"train.steps": 5, "train.batch_size": 7}
         assert main(tune_words(root / "adamw", pairs, root / name, settings)) == 0
         for layout in TUNED_IN:
-            changes = settings | LAYOUTS[layout][1] | ONLY_IN_PARALLEL
-            jobs[4].append(tune_words(root / "adamw", pairs, root / f"{name}-{layout}", changes))
-    for ranks, commands in jobs.items():
-        torchrun(ranks, *commands)
+            changes, out = (
+                settings | LAYOUTS[layout][1] | ONLY_IN_PARALLEL,
+                root / f"{name}-{layout}",
+            )
+            jobs[out.name] = 4, tune_words(root / "adamw", pairs, out, changes)
+    return root, jobs
+
+
+def launch(torchrun, alone, quick):
+    root, jobs = alone
+    for ranks in 2, 4:
+        chosen = (job for name, job in jobs.items() if (name in QUICK) == quick)
+        torchrun(ranks, *(words for size, words in chosen if size == ranks))
     return root
+
+
+@pytest.fixture(scope="module")
+def runs(torchrun, alone):
+    return launch(torchrun, alone, quick=True)
+
+
+@pytest.fixture(scope="module")
+def all_runs(torchrun, alone, runs):
+    return launch(torchrun, alone, quick=False)
+
+
+@pytest.fixture
+def run(request):
+    return request.getfixturevalue("runs" if request.param in QUICK else "all_runs") / request.param
+
+
+def each_of(models, layouts):
+    names = [f"{model}-{layout}" for model in models for layout in layouts]
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
+    return pytest.mark.parametrize("run", cases, indirect=True)
+
+
+def model_of(run):
+    return run.name.split("-")[0]
 
 
 def assert_same_curve(run, reference, tolerance):
@@ -90,21 +127,19 @@ def assert_same_curve(run, reference, tolerance):
         assert values == pytest.approx(expected, abs=tolerance * (10 if name == "grad_norm" else 1))
 
 
-@pytest.mark.parametrize("model", ROUNDED)
-def test_blocks_gathered_in_bf16_follow_fp32(runs, model):
-    assert_same_curve(runs / f"{model}-bf16", runs / model, 0.03)
+@each_of(MODELS, ["bf16"])
+def test_blocks_gathered_in_bf16_follow_fp32(run):
+    assert_same_curve(run, run.with_name(model_of(run)), 0.03)
 
 
-@pytest.mark.parametrize("layout", TUNED_IN)
-@pytest.mark.parametrize("tuning", TUNINGS)
-def test_fine_tuning_follows_one_process(runs, tuning, layout):
-    assert_same_curve(runs / f"{tuning}-{layout}", runs / tuning, 1e-4)
+@each_of(TUNINGS, TUNED_IN)
+def test_fine_tuning_follows_one_process(run):
+    assert_same_curve(run, run.with_name(model_of(run)), 1e-4)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("model", MODELS)
-def test_layout_follows_one_process(runs, model, layout):
-    assert_same_curve(runs / f"{model}-{layout}", runs / model, TOLERANCE[model])
+@each_of(MODELS, LAYOUTS)
+def test_layout_follows_one_process(run):
+    assert_same_curve(run, run.with_name(model_of(run)), TOLERANCE[model_of(run)])
 
 
 def test_one_process_resumes_as_a_grid(runs):
@@ -113,11 +148,11 @@ def test_one_process_resumes_as_a_grid(runs):
     assert_same_curve(runs / "grown", runs / "muon", 1e-3)
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_a_grid_resumes_in_one_process(runs, corpus, stoker, tmp_path, model):
-    run = rewound(runs / f"{model}-sharded-tensor", tmp_path / "run", 5)
-    assert "Resuming after step 5" in stoker(*train_words(corpus, run, COMMON | MODELS[model])).out
-    assert_same_curve(run, runs / model, TOLERANCE[model])
+@each_of(MODELS, ["sharded-tensor"])
+def test_a_grid_resumes_in_one_process(run, corpus, stoker, tmp_path):
+    model, copy = model_of(run), rewound(run, tmp_path / "run", 5)
+    assert "Resuming after step 5" in stoker(*train_words(corpus, copy, COMMON | MODELS[model])).out
+    assert_same_curve(copy, run.with_name(model), TOLERANCE[model])
 
 
 def test_a_grid_exports_from_one_process(runs, corpus, stoker, tmp_path):
@@ -129,6 +164,8 @@ def test_a_grid_exports_from_one_process(runs, corpus, stoker, tmp_path):
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
-def test_a_grid_starts_from_given_weights(runs):
-    assert metric(runs / "continued", "loss")[0][1] < metric(runs / "adamw", "loss")[0][1] - 0.5
-    assert_same_curve(runs / "continued-grid", runs / "continued", 1e-4)
+@each_of(["continued"], ["grid"])
+def test_a_grid_starts_from_given_weights(run):
+    continued = run.with_name("continued")
+    assert metric(continued, "loss")[0][1] < metric(run.with_name("adamw"), "loss")[0][1] - 0.5
+    assert_same_curve(run, continued, 1e-4)

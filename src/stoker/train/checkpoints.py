@@ -64,6 +64,8 @@ class Checkpoint:
     def load_into(self, tensors: dict[str, Tensor]) -> None:
         try:
             dcp.load(tensors, storage_reader=_SafeReader(self.path), no_dist=True)
+        except (pickle.UnpicklingError, OSError) as error:
+            raise StokerError(f"{self.path} cannot be loaded: {error}") from None
         except dcp.CheckpointException as error:
             raise StokerError(f"{self.path} cannot be loaded: {cause_of(error)}") from None
 
@@ -163,8 +165,13 @@ def cause_of(error: dcp.CheckpointException) -> BaseException:
 class _SafeReader(dcp.FileSystemReader):
     """Distributed Checkpoint keeps its index in a pickle, and would run whatever that holds."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        # Read here, since PyTorch 2.11 would swallow the reason for refusing it.
+        self._index = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return _IndexUnpickler(io.BytesIO(Path(self.path, ".metadata").read_bytes())).load()
+        return self._index
 
 
 class _IndexUnpickler(pickle.Unpickler):
