@@ -100,6 +100,7 @@ def start(arguments):
     with prefix.with_suffix(".bin").open("wb") as tokens:
         tokens.truncate(2 * 10**10)
     words = ["train", "--data.path", prefix, "--tokenizer.path", _tokenizer(arguments)]
+    words += ["--train.batch_size", 8]
     first = [
         _seconds_to_step(1, *words, "--out", arguments.scratch / f"new-{n}")
         for n in range(arguments.repeats)
@@ -137,7 +138,8 @@ def generation(arguments):
             ratios, speeds = [], []
             for _ in range(arguments.repeats + 1):
                 began = time.perf_counter()
-                list(generate(ours, prompt, count, Sampling(temperature)))
+                with torch.inference_mode():  # as `stoker generate` does
+                    list(generate(ours, prompt, count, Sampling(temperature)))
                 between = time.perf_counter()
                 theirs.generate(
                     torch.tensor([prompt], device=device),

@@ -2,11 +2,13 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import io
 import keyword
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from stoker import __version__
 from stoker.container import follow_cpu_quota
@@ -68,8 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(verb, words)
         if verb != "doctor":  # The user's script gets the environment as it is.
             follow_cpu_quota()
-        module = verb + "_" * keyword.iskeyword(verb)
-        return importlib.import_module(f"stoker.commands.{module}").run(arguments) or 0
+        return _command(verb).run(arguments) or 0
     except StokerError as error:
         return _fail(str(error))
     except BrokenPipeError:
@@ -80,6 +81,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename or 'Cannot write'}: {error.strerror}.")
     except KeyboardInterrupt:
         return 130
+
+
+def _command(verb: str) -> ModuleType:
+    name = f"stoker.commands.{verb}" + "_" * keyword.iskeyword(verb)
+    if name not in sys.modules:
+        # Importing torch makes a million objects that stay, and the collector keeps walking them.
+        gc.disable()
+        try:
+            importlib.import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return sys.modules[name]
 
 
 def _fail(message: str) -> int:

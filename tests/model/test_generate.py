@@ -4,6 +4,7 @@ from torch.testing import assert_close
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from stoker.model.generate import Sampling, generate, generate_greedily
+from stoker.model.linear import Linear
 
 GREEDY = Sampling(temperature=0)
 
@@ -52,3 +53,12 @@ def test_a_batch_answers_as_each_prompt_does_alone(decoder, arch):
     stop = alone[0][3]
     expected = [each[: each.index(stop) + 1] if stop in each else each for each in alone]
     assert generate_greedily(model, prompts, 12, [stop]) == expected
+
+
+@pytest.mark.parametrize("rows", [1024, 1025])
+def test_one_row_spread_over_threads_is_the_same_product(monkeypatch, rows):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    layer, x = Linear(128, rows), torch.randn(1, 1, 128)
+    with torch.inference_mode():
+        spread = layer(x)
+    torch.testing.assert_close(spread, torch.nn.functional.linear(x, layer.weight, layer.bias))

@@ -3,6 +3,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
+import torch
+
 from stoker import console
 from stoker.config import Settings, fill
 from stoker.data.examples.encoding import Encoder
@@ -31,7 +33,7 @@ def run(arguments: Namespace) -> None:
     if arguments.system and settings.data.format != "chat":
         raise StokerError("--system needs a chat template: add --data.format chat.")
     system = [Turn("system", _valid(arguments.system))] if arguments.system else []
-    with compute.autocast():
+    with compute.autocast(), torch.inference_mode():
         if arguments.chat:
             _chat(model, tokenizer, system, arguments)
         else:

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from stoker.config import ModelSettings
+from stoker.model.linear import Linear
 from stoker.model.norms import RMSNorm
 from stoker.model.rope import Rotation
 
@@ -88,10 +89,10 @@ class Attention(nn.Module):
         super().__init__()
         width, size = settings.width, settings.head_size
         self.head_size, self.dropout = size, settings.attention_dropout
-        self.query = nn.Linear(width, settings.heads * size, bias=settings.qkv_bias)
-        self.key = nn.Linear(width, settings.kv_heads * size, bias=settings.qkv_bias)
-        self.value = nn.Linear(width, settings.kv_heads * size, bias=settings.qkv_bias)
-        self.output = nn.Linear(settings.heads * size, width, bias=settings.output_bias)
+        self.query = Linear(width, settings.heads * size, bias=settings.qkv_bias)
+        self.key = Linear(width, settings.kv_heads * size, bias=settings.qkv_bias)
+        self.value = Linear(width, settings.kv_heads * size, bias=settings.qkv_bias)
+        self.output = Linear(settings.heads * size, width, bias=settings.output_bias)
         norm: Any = RMSNorm if settings.qk_norm else nn.Identity
         self.query_norm = norm(size, settings.norm_eps)
         self.key_norm = norm(size, settings.norm_eps)

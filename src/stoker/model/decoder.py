@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from stoker.config import ModelSettings
 from stoker.model.attention import Attention, DocumentLengths, LayerCache, Mask
+from stoker.model.linear import Linear
 from stoker.model.loss import Head
 from stoker.model.norms import make_norm
 from stoker.model.rope import Rotation, rotation
@@ -17,9 +18,9 @@ class MLP(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, inner, bias = settings.width, settings.ffn_width, settings.mlp_bias
-        self.gate = nn.Linear(width, inner, bias) if settings.activation == "swiglu" else None
-        self.up = nn.Linear(width, inner, bias)
-        self.down = nn.Linear(inner, width, bias)
+        self.gate = Linear(width, inner, bias) if settings.activation == "swiglu" else None
+        self.up = Linear(width, inner, bias)
+        self.down = Linear(inner, width, bias)
         self.gelu_form = "tanh" if settings.activation == "gelu_tanh" else "none"
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from stoker.model.linear import linear
+
 # On CPU a chunk should stay in the cache, yet have enough rows to repay reading the head.
 CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 1 << 22, (256, 512)
 GPU_CHUNK_LOGITS, GPU_MIN_ROWS = 1 << 28, 1024
@@ -24,7 +26,7 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """Logits; or, given a target for each row of `hidden`, the summed cross-entropy."""
         if targets is None:
-            return F.linear(hidden, self.weight)
+            return linear(hidden, self.weight)
         return chunked_cross_entropy(hidden, self.weight, targets, None, self.chunk_loss)
 
 

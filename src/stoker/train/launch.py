@@ -50,7 +50,8 @@ def train(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> in
         return _print_parameter_names(given, run)
     with join_world(given.get("parallel.backend", "auto")) as world, contextlib.ExitStack() as held:
         world.from_leader(lambda: held.enter_context(run.claimed()))
-        settings, latest = world.from_leader(lambda: _set_up(given, run, world))
+        opened: list[RunData] = []  # by the leader alone
+        settings, latest = world.from_leader(lambda: _set_up(given, run, world, opened.append))
         if latest and latest.step >= settings.train.steps:
             console.say(
                 f"{out} has finished its {latest.step:,} steps. Raise --train.steps to go on."
@@ -62,7 +63,7 @@ def train(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> in
             raise StokerError(f"{out} cannot be seen here. All nodes must share the run's folder.")
 
         with console.muted():  # The leader has said all there is to say about these.
-            data = open_data(settings, run, run.tokenizer())
+            data = opened[0] if opened else open_data(settings, run, run.tokenizer())
             compute = choose_compute(settings.train, fixed_shapes=isinstance(data, Corpus))
         run.require_same_data(data)
         layout = Layout(settings, compute, world)
@@ -93,11 +94,12 @@ def _print_parameter_names(given: Mapping[str, Any], run: RunFolder) -> int:
 
 
 def _set_up(
-    given: Mapping[str, Any], run: RunFolder, world: World
+    given: Mapping[str, Any], run: RunFolder, world: World, on_data: Callable[[RunData], None]
 ) -> tuple[Settings, Checkpoint | None]:
     """What the leader does alone: check everything, prepare the data, and write the folder."""
     resuming = run.has_begun()
     settings, data = resolve(given, run)
+    on_data(data)
     checkpoints = Checkpoints(run.checkpoints)
     latest = checkpoints.latest()
     if latest and latest.step >= settings.train.steps:

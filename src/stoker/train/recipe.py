@@ -12,7 +12,7 @@ MAX_EPOCHS = 4  # Repeats up to here are nearly as good as new text: Muennighoff
 MIN_STEPS = 1000
 FULL_RATE_BATCH_TOKENS = 1 << 17
 LONGEST_DEFAULT_SEQUENCE = 2048  # for a pretrained model, whose context may be a hundred times that
-MOST_NARROW_BOOST = 2.0  # of Muon's rate, for models narrower than 768
+NARROW_WIDTH, MOST_NARROW_BOOST = 256, 2.0  # Only below this width did a higher Muon rate help.
 CARRIED_RATE_SHARE = 0.25
 TUNING_EPOCHS, MOST_VALIDATION_TOKENS = 2, 1 << 18
 
@@ -125,7 +125,7 @@ def _complete_rates(settings: Settings, step_tokens: int) -> None:
         fill(optim, embedding_lr=optim.lr, head_lr=optim.lr, vector_lr=optim.lr)
         fill(optim, beta1=0.9, beta2=0.95, weight_decay=0.1)
         return
-    narrowness = min(max(width_scale, 1.0), MOST_NARROW_BOOST)
+    narrowness = min(max(NARROW_WIDTH / settings.model.width, 1.0), MOST_NARROW_BOOST)
     fill(optim, lr=_rounded(0.02 * narrowness * gentleness))
     plain = optim.lr / narrowness
     fill(optim, head_lr=_rounded(0.2 * plain * width_scale), vector_lr=_rounded(0.5 * plain))
