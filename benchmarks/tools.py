@@ -1,7 +1,6 @@
 """What is not a training step: preparing, starting, resuming, generating, and asking for help."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.contest import spread
+from benchmarks.contest import ROOT, spread
 from stoker import console
 from stoker.config import DataSettings
 from stoker.data import indexed
@@ -30,13 +29,11 @@ def _command(*words):
 def _run(*words, status=0):
     """Seconds, and peak memory."""
     began = time.perf_counter()
-    process = subprocess.Popen(
-        _command(*words), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    _, ending, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(ending) != status:
-        sys.exit(f"Failed: {process.args}")
-    return time.perf_counter() - began, usage.ru_maxrss
+    command = [sys.executable, "-m", "benchmarks.peak", *map(str, words)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode != status:
+        sys.exit(f"Failed: {command}\n{done.stderr}")
+    return time.perf_counter() - began, int(done.stdout.split()[-1])
 
 
 def _sample(arguments, copies):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import sys
 import time
 from pathlib import Path
@@ -15,6 +14,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+
+from benchmarks.peak import peak_bytes
 
 ON_GPU = torch.cuda.is_available()
 
@@ -54,9 +55,7 @@ class Clock:
         self.start()
 
     def report(self, **values):
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak *= 1 if sys.platform == "darwin" else 1024
-        peak = torch.cuda.max_memory_allocated() if ON_GPU else peak
+        peak = torch.cuda.max_memory_allocated() if ON_GPU else peak_bytes()
         print(json.dumps(values | {"peak_bytes": peak}), file=self._reports)
 
 
