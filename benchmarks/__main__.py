@@ -31,6 +31,7 @@ parser.add_argument(
     "--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M"], help="For `generation`."
 )
 parser.add_argument("--repeats", type=int, default=3, help="Turns of each contender.")
+parser.add_argument("--large_batch", type=int, default=2, help="Of `large`'s 32 sequences.")
 parser.add_argument("--eager", action="store_true", help="Leave out the compiled contenders.")
 parser.add_argument("--seconds", type=float, default=300, help="The peer's time in `race`.")
 parser.add_argument(

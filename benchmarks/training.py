@@ -98,37 +98,32 @@ def matrix_product_speeds():
 
 
 def large(arguments):
-    """A CPU takes minutes for a step, so only Stoker's is taken whole. See the docs."""
+    """A CPU takes minutes for a step, so by default only some of its passes are timed."""
+    taken = arguments.large_batch
+    print(f"gpt2-124m, 32 x 1024 tokens a step, from the passes over {taken} x 1024 and one update")
     settings = {"data.path": arguments.corpora[0], "model.preset": "gpt2-124m"}
     settings |= {"tokenizer.vocab_size": 8192, "model.vocab_size": 50_257, "train.seq_len": 1024}
-    print("gpt2-124m, 32 x 1024 tokens a step: 16 times the passes over 2 x 1024, and one update")
-    contest = Contest(arguments, settings | {"train.batch_size": 2, "train.micro_batch_size": 1})
-    names = ["Stoker", "Trainer", "litgpt, compiled", "Stalled script"]
-    turns = contest.in_turns(_present(names, arguments), 1, warm_up=1)
-    seconds = {
-        name: [16 * mean_of(turn) - 15 * mean_of(turn, "optimizer_seconds") for turn in turns[name]]
-        for name in turns
-    }
-    _show(
-        seconds,
-        dict.fromkeys(turns, 32_768) | {"Stalled script": 32_768 * contest.share_not_padding},
-        "tokens",
-        turns,
+    contest = Contest(
+        arguments, settings | {"train.batch_size": taken, "train.micro_batch_size": 1}
     )
-
-    contest, before = (
-        Contest(arguments, settings | {"train.batch_size": 32}),
+    names, before = (
+        ["Stoker", "Trainer", "litgpt, compiled", "Stalled script"],
         matrix_product_speeds(),
     )
-    process = contest.start("Stoker", 10)
-    (step,) = process.take(1)
-    process.close()
+    turns = contest.in_turns(_present(names, arguments), 1, warm_up=1)
     fastest, sustained = np.maximum(before, matrix_product_speeds()) / 1e9
-    ours = flops_per_token(contest.settings) * contest.step_tokens / step["seconds"] / 1e9
+
+    def whole_step(turn):
+        update = mean_of(turn, "optimizer_seconds")
+        return (mean_of(turn) - update) * 32 / taken + update
+
+    seconds = {name: list(map(whole_step, turns[name])) for name in turns}
+    work = dict.fromkeys(turns, 32_768) | {"Stalled script": 32_768 * contest.share_not_padding}
+    _show(seconds, work, "tokens", turns)
+    ours = flops_per_token(contest.settings) * 32_768 / statistics.median(seconds["Stoker"]) / 1e9
     print(
-        f"  One whole step of Stoker: {step['seconds']:.0f} s, {step['optimizer_seconds']:.1f} of "
-        f"them in the optimizer; {contest.step_tokens / step['seconds']:.0f} tokens/s\n"
-        f"  {ours:.0f} GFLOP/s: {ours / fastest:.0%} of the fastest product ({fastest:.0f}), "
+        f"  Stoker's update takes {mean_of(turns['Stoker'][-1], 'optimizer_seconds'):.1f} s.\n"
+        f"  {ours:.0f} GFLOP/s: {ours / fastest:.0%} of the fastest matrix product ({fastest:.0f}), "
         f"{ours / sustained:.0%} of the fastest sustained one ({sustained:.0f})"
     )
 

@@ -33,6 +33,13 @@ def test_the_compiled_loss_is_the_same_and_compiles_once():
     assert_close(*(torch.autograd.grad(x, (hidden, weight)) for x in (ours, theirs)))
 
 
+def test_a_confidently_wrong_model_gets_its_exact_loss():
+    hidden, weight, targets = leaves()
+    expected = F.cross_entropy(100 * hidden @ weight.T, targets, reduction="sum")
+    assert expected > 100 * len(targets)
+    assert_close(chunked_cross_entropy(100 * hidden, weight, targets, 7), expected)
+
+
 def test_autocast_keeps_loss_and_gradients_in_fp32():
     hidden, weight, targets = leaves()
     with torch.autocast("cpu", torch.bfloat16):

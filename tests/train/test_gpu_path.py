@@ -10,6 +10,7 @@ import torch
 from support import metric, train_words, tune_words
 from torch.overrides import TorchFunctionMode
 
+from stoker.model.loss import Head, _loss_and_gradient, chunked_cross_entropy
 from stoker.train.loop import Trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
@@ -83,8 +84,16 @@ def watch_step(monkeypatch, step, context):
 
 
 def test_a_step_reads_from_the_device_once(stoker, corpus, tmp_path, monkeypatch):
+    as_on_a_gpu = functools.partial(chunked_cross_entropy, loss_and_gradient=_loss_and_gradient)
+    monkeypatch.setattr(
+        Head, "forward", lambda head, x, targets: as_on_a_gpu(x, head.weight, targets)
+    )
     watch_step(monkeypatch, 5, readbacks := Readbacks())
-    stoker(*train_words(corpus, tmp_path / "run", {"train.micro_batch_size": 2}))
+    stoker(
+        *train_words(
+            corpus, tmp_path / "run", {"train.micro_batch_size": 2, "log.sample_tokens": 0}
+        )
+    )
     assert readbacks.calls == {"tolist": 1}
 
 

@@ -14,6 +14,8 @@ from stoker.model.linear import linear
 CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 1 << 22, (256, 512)
 GPU_CHUNK_LOGITS, GPU_MIN_ROWS = 1 << 28, 1024
 
+SMALLEST_SHARE = 1e-30
+
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -47,7 +49,7 @@ def chunked_cross_entropy(
     """`loss_and_gradient` is for a compiled one, or a `weight` that is part of the vocabulary."""
     device = hidden.device.type
     chunk_rows = chunk_rows or default_chunk_rows(len(weight), weight.size(1), hidden.is_cpu)
-    of_chunk = loss_and_gradient or _loss_and_gradient
+    of_chunk = loss_and_gradient or (_in_one_pass if hidden.is_cpu else _loss_and_gradient)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
         return _ChunkedCrossEntropy.apply(
@@ -79,13 +81,19 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             weight = F.pad(weight.to(dtype), (0, 0, 0, _padded(vocab_size) - vocab_size))
         loss = hidden.new_zeros((), dtype=torch.float32)
         scratch = weight.new_empty(min(chunk_rows, len(hidden)), _padded(vocab_size))
-        for start in range(0, len(hidden), chunk_rows):
-            chunk = slice(start, start + chunk_rows)
-            rows = hidden[chunk].to(dtype)
+
+        def logits_of(rows: Tensor) -> Tensor:
             logits = scratch[: len(rows)]
             torch.mm(rows, weight.T, out=logits[:, : len(weight)])
             logits[:, vocab_size:] = -torch.inf
-            chunk_loss, grad_logits = of_chunk(logits, targets[chunk, None])
+            return logits
+
+        for start in range(0, len(hidden), chunk_rows):
+            chunk = slice(start, start + chunk_rows)
+            rows = hidden[chunk].to(dtype)
+            chunk_loss, grad_logits = of_chunk(logits_of(rows), targets[chunk, None])
+            if of_chunk is _in_one_pass and chunk_loss.isinf():
+                chunk_loss, grad_logits = _loss_and_gradient(logits_of(rows), targets[chunk, None])
             loss += chunk_loss
             grad_logits = grad_logits[:, : len(weight)]
             if grad_hidden is not None:
@@ -120,6 +128,15 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
     loss = (below_top - shares.amax(1, keepdim=True).log()).sum()
     shares.scatter_add_(1, targets, torch.full_like(below_top, -1))
     return loss, shares.to(logits.dtype)
+
+
+def _in_one_pass(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, but infinite where a target's share underflows. A CPU can look, and try again."""
+    scores = logits.float()
+    shares = torch.softmax(scores, dim=1, out=scores)
+    own = shares.gather(1, targets)
+    shares.scatter_(1, targets, own - 1)
+    return -F.threshold(own, SMALLEST_SHARE, 0).log().sum(), shares.to(logits.dtype)
 
 
 def compiled_chunk_loss() -> ChunkLoss:
