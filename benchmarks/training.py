@@ -123,7 +123,7 @@ def large(arguments):
     ours = flops_per_token(contest.settings) * 32_768 / statistics.median(seconds["Stoker"]) / 1e9
     print(
         f"  Stoker's update takes {mean_of(turns['Stoker'][-1], 'optimizer_seconds'):.1f} s.\n"
-        f"  {ours:.0f} GFLOP/s: {ours / fastest:.0%} of the fastest matrix product ({fastest:.0f}), "
+        f"  {ours:.0f} GFLOP/s: {ours / fastest:.0%} of the fastest product ({fastest:.0f}), "
         f"{ours / sustained:.0%} of the fastest sustained one ({sustained:.0f})"
     )
 

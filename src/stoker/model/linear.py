@@ -13,7 +13,8 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not torch.is_inference_mode_enabled() or not x.is_cpu or x.numel() != x.size(-1):
+    is_generating = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    if not is_generating or not x.is_cpu or x.numel() != x.size(-1):
         return F.linear(x, weight, bias)
     rows, width = weight.shape
     parts = min(torch.get_num_threads(), rows * width // FEWEST_WEIGHTS_A_THREAD, rows)
