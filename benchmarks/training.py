@@ -137,7 +137,7 @@ def race(arguments):
     for corpus, contest in zip(arguments.corpora, contests, strict=True):
         _, bar = contest.to_the_end(name, steps, lr=lr)
         print(f"{corpus.name}: {name} at {lr:g} reaches {bar:.3f} in {steps} steps")
-        ours = _fewest_steps(contest, bar, math.ceil(steps / 6), arguments.repeats)
+        ours = _fewest_steps(contest, bar, math.ceil(steps / 4.5), arguments.repeats)
         sooner = arguments.seconds / (ours * step_seconds["Stoker"])
         print(f"  Stoker is past it in {ours} steps with every seed: {sooner:.1f}x sooner")
 
