@@ -107,7 +107,7 @@ def large(arguments):
         arguments, settings | {"train.batch_size": taken, "train.micro_batch_size": 1}
     )
     names, before = (
-        ["Stoker", "Trainer", "litgpt, compiled", "Stalled script"],
+        ["Stoker", "Trainer", "litgpt, compiled"],
         matrix_product_speeds(),
     )
     turns = contest.in_turns(_present(names, arguments), 1, warm_up=1)
@@ -118,8 +118,7 @@ def large(arguments):
         return (mean_of(turn) - update) * 32 / taken + update
 
     seconds = {name: list(map(whole_step, turns[name])) for name in turns}
-    work = dict.fromkeys(turns, 32_768) | {"Stalled script": 32_768 * contest.share_not_padding}
-    _show(seconds, work, "tokens", turns)
+    _show(seconds, dict.fromkeys(turns, 32_768), "tokens", turns)
     ours = flops_per_token(contest.settings) * 32_768 / statistics.median(seconds["Stoker"]) / 1e9
     print(
         f"  Stoker's update takes {mean_of(turns['Stoker'][-1], 'optimizer_seconds'):.1f} s.\n"
