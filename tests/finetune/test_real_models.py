@@ -37,7 +37,9 @@ def test_real_chats_train_on_assistant_turns_alone(shared):
     )
     address_as(ours, data := DataSettings(format="chat"))
     examples = list(
-        RowChecker([shared / "chat.jsonl"], data, Encoder(template_for(ours)), 10**5).examples()
+        RowChecker(
+            [shared / "data/chat.jsonl"], data, Encoder(template_for(ours)), 10**5
+        ).examples()
     )
     assert len(examples) == 500
     for row, (ids, trained) in examples:
@@ -48,7 +50,9 @@ def test_real_chats_train_on_assistant_turns_alone(shared):
 
 
 def test_smollm2_lowers_its_held_out_loss(stoker, shared, tmp_path):
-    short = [row for row in json.loads((shared / "alpaca.json").read_text()) if len(str(row)) < 220]
+    short = [
+        row for row in json.loads((shared / "data/alpaca.json").read_text()) if len(str(row)) < 220
+    ]
     (data := tmp_path / "alpaca.json").write_text(json.dumps(short))
     words = [
         "--data.path",
