@@ -20,7 +20,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     parts = min(torch.get_num_threads(), rows * width // FEWEST_WEIGHTS_A_THREAD, rows)
     if parts < 2:
         return F.linear(x, weight, bias)
-    even, column = rows - rows % parts, x.reshape(width, 1)
+    even, column = rows - rows % parts, x.reshape(1, width).T  # Other strides take a slow kernel.
     y = torch.bmm(weight[:even].view(parts, -1, width), column.expand(parts, -1, -1)).view(-1, 1)
     y = (y if even == rows else torch.cat([y, weight[even:] @ column])).view(*x.shape[:-1], rows)
     return y if bias is None else y.add_(bias)
