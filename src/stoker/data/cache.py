@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import TypeVar
 
 from stoker import console, files
 from stoker.config import TokenizerSettings
@@ -19,6 +20,7 @@ from stoker.data.store import STORE_VERSION, Store, is_ours, store_file
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.errors import StokerError
 
+Opened = TypeVar("Opened")
 _BACKUP_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Stoker can make all of this again.\n"
 
 
@@ -40,11 +42,8 @@ class Cache:
         prefix = self.folder / f"store-{_key([documents], tokenizer.fingerprint)}"
         with self._entry(prefix):
             # Without its JSON file a store would still open, but with another validation split.
-            if store_file(prefix, "idx").exists() and is_ours(prefix):
-                try:
-                    return Store(prefix)
-                except (StokerError, FileNotFoundError):
-                    console.note(f"The cached store {prefix} is damaged; making it again.")
+            if is_ours(prefix) and (cached := _whole(Store, prefix)) is not None:
+                return cached
             require_space_for(documents, prefix, "move the cache: --data.cache, or for eval TMPDIR")
             return write_store(documents, tokenizer, prefix)
 
@@ -55,11 +54,8 @@ class Cache:
         recipe += [data.source, data.target, data.too_long]
         prefix = self.folder / f"examples-{_key([Documents(checker.files, data)], recipe)}"
         with self._entry(prefix):
-            if store_file(prefix, "idx").exists():
-                try:
-                    return ExampleStore(prefix)
-                except (StokerError, FileNotFoundError):
-                    console.note(f"The cached store {prefix} is damaged; making it again.")
+            if (cached := _whole(ExampleStore, prefix)) is not None:
+                return cached
             return write_examples(checker, prefix)
 
     @contextlib.contextmanager
@@ -72,6 +68,16 @@ class Cache:
             when_held=lambda: console.note(f"Waiting for another process that prepares {path}."),
         ):
             yield
+
+
+def _whole(kind: Callable[[Path], Opened], prefix: Path) -> Opened | None:
+    """None for a store that is absent or damaged."""
+    if store_file(prefix, "idx").exists():
+        try:
+            return kind(prefix)
+        except (StokerError, FileNotFoundError):
+            console.note(f"The cached store {prefix} is damaged; making it again.")
+    return None
 
 
 def _key(corpora: Sequence[Documents], recipe: object) -> str:
