@@ -68,7 +68,7 @@ def test_a_post_processor_that_adds_tokens_is_refused(folder):
         open_tokenizer(folder)
 
 
-def test_a_missing_jieba_names_the_extra(folder, monkeypatch):
+def test_a_missing_jieba_is_named_with_its_remedy(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "jieba", None)
-    with pytest.raises(StokerError, match=r"needs jieba.*stoker\[pangu\]"):
+    with pytest.raises(StokerError, match=r"needs jieba: pip install jieba"):
         open_tokenizer(folder)

@@ -46,9 +46,9 @@ def test_pangu_prepares_and_is_saved_with_its_tokens(stoker, prefix, write, tmp_
 
 
 @pytest.mark.parametrize("library", ["jieba", "sentencepiece"])
-def test_a_missing_library_names_the_extra(prefix, monkeypatch, library):
+def test_a_missing_library_is_named_with_its_remedy(prefix, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(StokerError, match=rf"needs {library}.*stoker\[pangu\]"):
+    with pytest.raises(StokerError, match=rf"needs {library}: pip install {library}"):
         open_tokenizer(prefix)
 
 

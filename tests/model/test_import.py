@@ -12,39 +12,9 @@ from vocabularies import TEXT, write_gpt2_vocabulary, write_pangu_vocabulary
 
 from stoker.config import TokenizerSettings
 from stoker.data.tokenizer import open_tokenizer
-from stoker.train.trained import open_trained
 
 TOKENS = torch.randint(ROWS, (20,), generator=torch.Generator().manual_seed(0))
 SHARD = "iter_0000007/mp_rank_00/model_optim_rng.pt"
-
-
-@pytest.fixture
-def saved(tmp_path):
-    return tmp_path / "saved"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def imported(stoker, saved, out):
-    def run(*flags, folder=saved):
-        stoker("import", folder, "--out", out, *flags)
-        return open_trained(str(out))
-
-    return run
-
-
-@pytest.fixture
-def refusal(stoker, saved, out):
-    def run(*flags):
-        message = stoker("import", saved, "--out", out, *flags, status=2).err
-        assert not out.exists()
-        return message
-
-    return run
 
 
 def assert_same(ours, theirs):

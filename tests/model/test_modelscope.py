@@ -11,7 +11,6 @@ from vocabularies import TEXT
 from vocabularies_modelscope import jieba_ids, write_bert_vocabulary, write_jieba_vocabulary
 
 from stoker.modelscope_folder import is_modelscope_folder
-from stoker.train.trained import open_trained
 
 WIDTH, HEADS, ROWS = 24, 4, 128
 CONFIG = {
@@ -79,35 +78,6 @@ def save_sharded(folder, model, count=2, wrap=lambda tensors: {"module": tensors
         torch.save(wrap(tensors), folder / SHARD.format(rank))
     write_configs(folder, config, megatron={"tensor_model_parallel_size": 8})
     write_jieba_vocabulary(folder)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    return tmp_path / "saved"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def imported(stoker, saved, out):
-    def run(*flags, folder=saved):
-        stoker("import", folder, "--out", out, *flags)
-        return open_trained(str(out))
-
-    return run
-
-
-@pytest.fixture
-def refusal(stoker, saved, out):
-    def run(*flags):
-        message = stoker("import", saved, "--out", out, *flags, status=2).err
-        assert not out.exists()
-        return message
-
-    return run
 
 
 def assert_same(logits, model):

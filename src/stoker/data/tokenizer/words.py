@@ -19,9 +19,7 @@ def optional_library(name: str) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return importlib.import_module(name)
     except ImportError:
-        raise StokerError(
-            f"This vocabulary needs {name}. Install the extra: pip install 'stoker[pangu]'"
-        ) from None
+        raise StokerError(f"This vocabulary needs {name}: pip install {name}") from None
 
 
 @functools.cache
