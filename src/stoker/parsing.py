@@ -5,7 +5,9 @@ import difflib
 import json
 import math
 import operator
+import re
 import typing
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, asdict
 from pathlib import Path
@@ -25,11 +27,27 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
+# What Chinese input methods, web pages and editors put where YAML wants a space or a colon.
+_LOOKALIKE = re.compile(r"(?: *| *[A-Za-z0-9_.]+:?)([\t\xa0\u3000\uff1a])")
 
 
 def read_config(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise StokerError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, too large for a config.")
+    try:
+        return _settings_in(path)
+    except StokerError as error:
+        for number, line in enumerate(path.read_text("utf-8-sig", "replace").split("\n"), 1):
+            if found := _LOOKALIKE.match(line):
+                name = unicodedata.name(found[1], "tab").lower()
+                raise StokerError(
+                    f"{error}\nLine {number} has a character that YAML does not take for a plain "
+                    f"space or colon: {name}."
+                ) from None
+        raise
+
+
+def _settings_in(path: Path) -> dict[str, Any]:
     try:
         tree = yaml.load(path.read_bytes(), _TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:

@@ -231,3 +231,15 @@ def test_refusals_leave_no_folder(stoker, base, tmp_path, content, changes, mess
     (data := tmp_path / "a.csv").write_text(content)
     assert message in stoker(*tune_words(base, data, tmp_path / "run", changes), status=2).err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("pairs.csv", "question,answer\n", "no row holds anything"),
+        ("chat.json", [{"messages": [{"content": "hi"}]}], "a turn has no role"),
+    ],
+)
+def test_what_is_absent_is_named(check, name, content, expected):
+    with pytest.raises(StokerError, match=expected):
+        check(name, content)

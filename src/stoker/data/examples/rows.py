@@ -93,13 +93,18 @@ def detect_format(files: Sequence[Path], data: DataSettings) -> str:
     choices = examples + text if data.text == DataSettings.text else text + examples
     columns = Columns(choices, remedy, CHAT_EXTRAS, bare=data.text)
     found: set[str] = set()
+    is_empty = not any(map(is_plain_text, files))
     for file in (file for file in files if not is_plain_text(file)):
         with contextlib.closing(read_records(file, columns, data.encoding)) as records:
             for record in records:
+                is_empty = False
                 if not record.problem:
                     found |= {data.text} & record.values.keys() or record.values.keys()
                     break
                 refuse_unless_skipping(data, file, record.place, record.problem)
+    if is_empty:
+        others = " or the other files" * (len(files) > 1)
+        raise StokerError(f"There is no text in {files[0]}{others}: no row holds anything.")
     if not found.isdisjoint([*(each[0] for each in [*CONVERSATIONS, ALPACA]), *CHAT_EXTRAS]):
         return "chat"
     return "text" if found <= {data.text} else "pairs"
@@ -152,9 +157,10 @@ def _turn(message: Any) -> Turn:
     if not isinstance(message, dict):
         raise BadRow("each turn should be an object with a role and its content")
     fields = {key.strip().lower(): value for key, value in message.items()}
-    role = str(fields.get("role", fields.get("from"))).strip().lower()
+    role = str(fields.get("role", fields.get("from")) or "").strip().lower()
     if role not in ROLES:
-        raise BadRow(f"a turn has the role {role[:40]!r}, and not one of {', '.join(ROLES)}")
+        has = f"the role {role[:40]!r}" if role else "no role"
+        raise BadRow(f"a turn has {has}, and not one of {', '.join(ROLES)}")
     for name in ("tool_calls", "reasoning_content"):
         if fields.get(name):
             raise BadRow(f"a turn has {name}; write that into its content")
