@@ -5,12 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import monitoring, tools, training
+from benchmarks import monitoring, racing, tools, training
 
 BENCHMARKS = {
     each.__name__: each
     for each in (
-        *(training.speed, training.memory, training.large, training.race, training.finetune),
+        *(training.speed, training.memory, training.large, racing.race, training.finetune),
         *(tools.prepare, tools.start, tools.generation, tools.cli, monitoring.monitor),
     )
 }
@@ -34,13 +34,7 @@ parser.add_argument("--repeats", type=int, default=3, help="Turns of each conten
 parser.add_argument("--large_batch", type=int, default=2, help="Of `large`'s 32 sequences.")
 parser.add_argument("--eager", action="store_true", help="Leave out the compiled contenders.")
 parser.add_argument("--seconds", type=float, default=300, help="The peer's time in `race`.")
-parser.add_argument(
-    "--rates",
-    type=float,
-    nargs="+",
-    default=[1.5e-3, 3e-3, 6e-3],
-    help="The peers' rates in `race`.",
-)
+parser.add_argument("--rate", type=float, default=6e-3, help="The peers' first rate in `race`.")
 arguments = parser.parse_args()
 sys.stdout.reconfigure(line_buffering=True)
 if not arguments.litgpt_python:

@@ -101,12 +101,11 @@ class Contest:
             process.close()
         return turns
 
-    def to_the_end(self, name, steps, **recipe):
-        """The seconds of all steps, and the validation loss."""
+    def final_loss(self, name, steps, **recipe):
         process = self.start(name, steps, **recipe)
-        *taken, end = process.take(steps + 1)
+        end = process.take(steps + 1)[-1]
         process.close()
-        return sum(step["seconds"] for step in taken), end["loss"]
+        return end["loss"]
 
 
 class Process:

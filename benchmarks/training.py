@@ -1,6 +1,5 @@
-"""Speed, memory, and time to a loss."""
+"""Speed and memory."""
 
-import math
 import statistics
 import time
 
@@ -21,12 +20,12 @@ EVERYONE = [
 ]
 
 
-def _present(names, arguments):
+def present(names, arguments):
     names = [name for name in names if arguments.litgpt_python or "litgpt" not in name]
     return [name for name in names if not (arguments.eager and "compiled" in name)]
 
 
-def _tiny(arguments, corpus, vocab_size, batch_size):
+def tiny_contest(arguments, corpus, vocab_size, batch_size):
     settings = {"data.path": corpus, "tokenizer.vocab_size": vocab_size, "eval.tokens": 65_536}
     return Contest(arguments, TINY | settings | {"train.batch_size": batch_size})
 
@@ -48,7 +47,7 @@ def _show(seconds, work, unit, turns):
 
 
 def _compare(contest, names, steps_a_turn, warm_up=2):
-    turns = contest.in_turns(_present(names, contest.arguments), steps_a_turn, warm_up)
+    turns = contest.in_turns(present(names, contest.arguments), steps_a_turn, warm_up)
     seconds = {name: list(map(mean_of, turns[name])) for name in turns}
     work = dict.fromkeys(turns, contest.step_tokens) | {
         "Stalled script": contest.step_tokens * contest.share_not_padding
@@ -58,16 +57,16 @@ def _compare(contest, names, steps_a_turn, warm_up=2):
 
 
 def speed(arguments):
-    _small_vocabulary_step_seconds(arguments)
+    small_vocabulary_step_seconds(arguments)
     print("4 x 128, vocabulary 50,304, 16 x 256 tokens a step")
-    _compare(_tiny(arguments, arguments.corpora[0], 50_304, 16), EVERYONE, 1, warm_up=1)
+    _compare(tiny_contest(arguments, arguments.corpora[0], 50_304, 16), EVERYONE, 1, warm_up=1)
 
 
-def _small_vocabulary_step_seconds(arguments):
+def small_vocabulary_step_seconds(arguments):
     """Measured once, for `speed` and `race` alike."""
     if "step_seconds" not in arguments:
         print("4 x 128, vocabulary 8,192, 8 x 256 tokens a step")
-        contest = _tiny(arguments, arguments.corpora[0], 8192, 8)
+        contest = tiny_contest(arguments, arguments.corpora[0], 8192, 8)
         arguments.step_seconds = _compare(contest, [*EVERYONE, "Stoker, compiled"], 8)
     return arguments.step_seconds
 
@@ -110,7 +109,7 @@ def large(arguments):
         ["Stoker", "Trainer", "litgpt, compiled"],
         matrix_product_speeds(),
     )
-    turns = contest.in_turns(_present(names, arguments), 1, warm_up=1)
+    turns = contest.in_turns(present(names, arguments), 1, warm_up=1)
     fastest, sustained = np.maximum(before, matrix_product_speeds()) / 1e9
 
     def whole_step(turn):
@@ -127,54 +126,11 @@ def large(arguments):
     )
 
 
-def race(arguments):
-    step_seconds = _small_vocabulary_step_seconds(arguments)
-    contests = [_tiny(arguments, corpus, 8192, 8) for corpus in arguments.corpora]
-    print(f"Time to the best peer's validation loss after {arguments.seconds:g} s")
-    name, lr = _best_peer(contests[0], step_seconds, arguments)
-    steps = round(arguments.seconds / step_seconds[name])
-    for corpus, contest in zip(arguments.corpora, contests, strict=True):
-        _, bar = contest.to_the_end(name, steps, lr=lr)
-        print(f"{corpus.name}: {name} at {lr:g} reaches {bar:.3f} in {steps} steps")
-        ours = _fewest_steps(contest, bar, math.ceil(steps / 4.5), arguments.repeats)
-        sooner = arguments.seconds / (ours * step_seconds["Stoker"])
-        print(f"  Stoker is past it in {ours} steps with every seed: {sooner:.1f}x sooner")
-
-
-def _best_peer(contest, step_seconds, arguments):
-    """Each peer in its faster mode, at each rate, for a sixth of the time."""
-    losses = {}
-    for peer in _present(["Trainer", "litgpt"], arguments):
-        name = min((name for name in step_seconds if name.startswith(peer)), key=step_seconds.get)
-        steps = math.ceil(arguments.seconds / 6 / step_seconds[name])
-        for lr in arguments.rates:
-            _, losses[name, lr] = contest.to_the_end(name, steps, lr=lr)
-            print(f"  Trial of {name} at {lr:g}, {steps} steps: {losses[name, lr]:.3f}")
-    return min(losses, key=losses.get)
-
-
-def _fewest_steps(contest, bar, steps, seeds):
-    """Each try is a whole run with its own schedule, as the peer's is."""
-
-    def passes(steps, seed):
-        seconds, loss = contest.to_the_end("Stoker", steps, seed=seed)
-        print(f"  Stoker, seed {seed}, {steps} steps in {seconds:.0f} s: {loss:.3f}")
-        return loss <= bar
-
-    known = {}
-    while passes(steps, 0):
-        known[steps], steps = 1, int(steps / 1.2)
-    steps = min(known, default=math.ceil(steps * 1.2))
-    while not all(passes(steps, seed) for seed in range(known.get(steps, 0), seeds)):
-        steps = math.ceil(steps * 1.1)
-    return steps
-
-
 def finetune(arguments):
     if not arguments.pairs:
         return
     print("Fine-tuning, 4 x 128, vocabulary 8,192, 8 examples of at most 512 tokens a step")
-    tokenizer = _tiny(arguments, arguments.corpora[0], 8192, 8).tokenizer_folder
+    tokenizer = tiny_contest(arguments, arguments.corpora[0], 8192, 8).tokenizer_folder
     path, source, target = arguments.pairs
     settings = {"data.path": path, "data.source": source, "data.target": target}
     settings |= {"tokenizer.path": tokenizer, "train.seq_len": 512, "train.batch_size": 8}

@@ -131,7 +131,7 @@ def _complete_rates(settings: Settings, step_tokens: int) -> None:
     fill(optim, head_lr=_rounded(0.2 * plain * width_scale), vector_lr=_rounded(0.5 * plain))
     unit_rate = _rounded(10 * plain * width_scale)
     fill(optim, embedding_lr=unit_rate if has_unit_embedding(settings) else optim.head_lr)
-    fill(optim, beta1=0.8, beta2=0.99, weight_decay=0.01)
+    fill(optim, beta1=0.5, beta2=0.99, weight_decay=0.01)
 
 
 def _rounded(rate: float) -> float:
