@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from stoker.model.linear import linear
 
 # On CPU a chunk should stay in the cache, yet have enough rows to repay reading the head.
-CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 1 << 22, (256, 512)
+CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 1 << 22, (192, 512)
 GPU_CHUNK_LOGITS, GPU_MIN_ROWS = 1 << 28, 1024
 
 SMALLEST_SHARE = 1e-30
@@ -35,7 +35,7 @@ class Head(nn.Module):
 def default_chunk_rows(vocab_size: int, width: int, on_cpu: bool) -> int:
     if on_cpu:
         fewest, most = CPU_MIN_ROWS
-        return max(CPU_CHUNK_LOGITS // vocab_size, min(max(2 * width, fewest), most))
+        return max(CPU_CHUNK_LOGITS // vocab_size, min(max(width, fewest), most))
     return max(GPU_CHUNK_LOGITS // vocab_size, GPU_MIN_ROWS)
 
 

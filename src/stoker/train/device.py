@@ -140,7 +140,7 @@ def default_precision(kind: str) -> str:
 def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and each step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, most_mapped_blocks = -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(most_mapped_blocks, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
