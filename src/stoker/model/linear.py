@@ -1,10 +1,22 @@
-"""A linear map that generates faster on a CPU, where MKL gives a single row to a single thread."""
+"""A linear map that steers around MKL where a CPU has a faster way."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 FEWEST_WEIGHTS_A_THREAD = 32_768
+# oneDNN builds and keeps a kernel for each shape, so it only gets large ones that will come again.
+FEWEST_ONEDNN_MULTIPLICATIONS, ONEDNN_ROW_MULTIPLE = 1 << 28, 64
+
+# MKL leaves AVX-512 unused on AMD's processors. Without it, oneDNN is no faster.
+ONEDNN_IS_FASTER = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+)
 
 
 class Linear(nn.Linear):
@@ -13,9 +25,56 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    is_generating = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-    if not is_generating or not x.is_cpu or x.numel() != x.size(-1):
+    if not x.is_cpu or torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
+    if torch.is_inference_mode_enabled() and x.numel() == x.size(-1):
+        return _of_one_row(x, weight, bias)
+    if suits_onednn(x, weight):
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """It takes plain fp32 tensors, and knows nothing of autocast or of sharding."""
+    return (
+        ONEDNN_IS_FASTER
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and type(weight) in (Tensor, nn.Parameter)
+        and x.numel() * len(weight) >= FEWEST_ONEDNN_MULTIPLICATIONS
+        and x.shape[:-1].numel() % ONEDNN_ROW_MULTIPLE == 0
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Records no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """The weight's gradient stays with MKL, where transposing costs no copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        rows = grad.reshape(-1, len(weight))
+        return (
+            onednn_linear(grad, weight.T) if needs_x else None,
+            rows.T @ x.reshape(len(rows), -1) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+        )
+
+
+def _of_one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """MKL gives a single row to a single thread, so the weight is shared out as a batch."""
     rows, width = weight.shape
     parts = min(torch.get_num_threads(), rows * width // FEWEST_WEIGHTS_A_THREAD, rows)
     if parts < 2:

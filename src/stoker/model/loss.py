@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from stoker.model.linear import linear
+from stoker.model.linear import linear, onednn_linear, suits_onednn
 
 # On CPU a chunk should stay in the cache, yet have enough rows to repay reading the head.
 CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 1 << 22, (192, 512)
@@ -80,9 +80,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             # It is copied anyway, and tensor cores want every side of a product aligned.
             weight = F.pad(weight.to(dtype), (0, 0, 0, _padded(vocab_size) - vocab_size))
         loss = hidden.new_zeros((), dtype=torch.float32)
-        scratch = weight.new_empty(min(chunk_rows, len(hidden)), _padded(vocab_size))
+        by_onednn = suits_onednn(hidden, weight)
+        scratch_rows = 0 if by_onednn else min(chunk_rows, len(hidden))
+        scratch = weight.new_empty(scratch_rows, _padded(vocab_size))
 
         def logits_of(rows: Tensor) -> Tensor:
+            if by_onednn:
+                return onednn_linear(rows, weight)
             logits = scratch[: len(rows)]
             torch.mm(rows, weight.T, out=logits[:, : len(weight)])
             logits[:, vocab_size:] = -torch.inf
@@ -97,11 +101,14 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             loss += chunk_loss
             grad_logits = grad_logits[:, : len(weight)]
             if grad_hidden is not None:
-                grad_hidden[chunk] = grad_logits @ weight
+                grad_hidden[chunk] = (
+                    onednn_linear(grad_logits, weight.T) if by_onednn else grad_logits @ weight
+                )
             if grad_weight is not None and dtype == torch.float32:
                 grad_weight.addmm_(grad_logits.T[:vocab_size], rows)
             elif grad_weight is not None:
                 grad_weight += (grad_logits.T @ rows)[:vocab_size]
+            del grad_logits  # Or two chunks of logits would meet.
         ctx.gradients = grad_hidden, grad_weight
         return loss
 
