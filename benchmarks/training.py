@@ -2,11 +2,13 @@
 
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import torch
 
 from benchmarks.contest import Contest, mean_of, spread
+from stoker.model.linear import onednn_linear
 from stoker.train.timing import flops_per_token
 
 TINY = {"model.layers": 4, "model.width": 128, "train.seq_len": 256}
@@ -78,18 +80,24 @@ def memory(arguments):
     _compare(Contest(arguments, TINY | settings), ["Stoker", "Trainer"], 1, warm_up=1)
 
 
-def matrix_product_speeds():
-    """FLOP/s of the fastest product seen, and of the fastest kind over three seconds on end.
+def _ways_to_square(size):
+    matrix = torch.randn(size, size)
+    if torch.cuda.is_available():
+        return [partial(torch.mm, *[matrix.cuda().bfloat16()] * 2)]
+    ways = [partial(torch.mm, matrix, matrix), partial(np.matmul, *[matrix.numpy()] * 2)]
+    if torch.backends.mkldnn.is_available():
+        ways.append(partial(onednn_linear, matrix, matrix))
+    return ways
 
-    The kinds are two sizes, in PyTorch and on a CPU also in NumPy.
-    """
-    on_gpu, fastest, sustained = torch.cuda.is_available(), 0.0, 0.0
-    for size in (4096, 8192) if on_gpu else (1024, 2048):
-        matrix = torch.randn(size, size)
-        for each in [matrix.cuda().bfloat16()] if on_gpu else [matrix, matrix.numpy()]:
+
+def matrix_product_speeds():
+    """FLOP/s of the fastest product seen, and of the fastest kind over three seconds on end."""
+    fastest, sustained = 0.0, 0.0
+    for size in (4096, 8192) if torch.cuda.is_available() else (1024, 2048):
+        for square in _ways_to_square(size):
             times = [time.perf_counter()]
             while times[-1] - times[0] < 3:
-                float((each @ each)[0, 0])
+                float(square()[0, 0])
                 times.append(time.perf_counter())
             fastest = max(fastest, 2 * size**3 / np.diff(times).min())
             sustained = max(sustained, 2 * size**3 / np.diff(times).mean())
