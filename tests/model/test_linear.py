@@ -14,6 +14,7 @@ def onednn_on_any_cpu(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(linear, "ONEDNN_IS_FASTER", True)
     monkeypatch.setattr(linear, "FEWEST_ONEDNN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(linear, "ONEDNN_BLOCK_ROWS", 20)
 
 
 @pytest.mark.parametrize("bias", [False, True])

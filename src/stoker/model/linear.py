@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 
 FEWEST_WEIGHTS_A_THREAD = 32_768
 # oneDNN builds and keeps a kernel for each shape, so it only gets large ones that will come again.
-FEWEST_ONEDNN_MULTIPLICATIONS, ONEDNN_ROW_MULTIPLE = 1 << 28, 64
+FEWEST_ONEDNN_MULTIPLICATIONS, ONEDNN_ROW_MULTIPLE = 1 << 25, 64
+ONEDNN_BLOCK_ROWS = 4000
 
 # MKL leaves AVX-512 unused on AMD's processors. Without it, oneDNN is no faster.
 ONEDNN_IS_FASTER = (
@@ -52,9 +53,15 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-class _OneDnnLinear(torch.autograd.Function):
-    """The weight's gradient stays with MKL, where transposing costs no copy."""
+def add_onednn_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    """`total += grad.T @ x` for a tall weight, in blocks that keep oneDNN's copies small."""
+    columns = x.T.contiguous()
+    blocks = zip(total.split(ONEDNN_BLOCK_ROWS), grad.split(ONEDNN_BLOCK_ROWS, 1), strict=True)
+    for block, its_grad in blocks:
+        block += onednn_linear(columns, its_grad.contiguous().T).T
 
+
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -68,7 +75,7 @@ class _OneDnnLinear(torch.autograd.Function):
         rows = grad.reshape(-1, len(weight))
         return (
             onednn_linear(grad, weight.T) if needs_x else None,
-            rows.T @ x.reshape(len(rows), -1) if needs_weight else None,
+            onednn_linear(rows.T, x.reshape(len(rows), -1).T) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
         )
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from stoker.model.linear import linear, onednn_linear, suits_onednn
+from stoker.model.linear import add_onednn_weight_gradient, linear, onednn_linear, suits_onednn
 
 # On CPU a chunk should stay in the cache, yet have enough rows to repay reading the head.
 CPU_CHUNK_LOGITS, CPU_MIN_ROWS = 1 << 22, (192, 512)
@@ -104,7 +104,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 grad_hidden[chunk] = (
                     onednn_linear(grad_logits, weight.T) if by_onednn else grad_logits @ weight
                 )
-            if grad_weight is not None and dtype == torch.float32:
+            if grad_weight is not None and by_onednn:
+                add_onednn_weight_gradient(grad_weight, grad_logits, rows)
+            elif grad_weight is not None and dtype == torch.float32:
                 grad_weight.addmm_(grad_logits.T[:vocab_size], rows)
             elif grad_weight is not None:
                 grad_weight += (grad_logits.T @ rows)[:vocab_size]
