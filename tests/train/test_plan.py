@@ -1,13 +1,15 @@
 import json
-import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from support import train_words
 
 from stoker.train import device, loop
+
+PRINT_PEAK = Path(__file__).parents[2] / "benchmarks" / "peak.py"
 
 
 @pytest.fixture
@@ -67,6 +69,5 @@ def test_planned_memory_is_near_the_measured_peak(plan, corpus, tmp_path, preset
     words = ["--model.preset", preset, "--train.seq_len", str(seq_len), "--train.steps", "2"]
     words += ["--train.batch_size", "4", "--model.vocab_size", "16384", "--eval.tokens", "512"]
     command = ["train", *words, "--data.path", corpus, "--out", tmp_path / "run"]
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-m", "stoker", *command]).pid, 0)
-    assert status == 0
-    assert plan(*words)["memory"]["total"] == pytest.approx(usage.ru_maxrss * 1024, rel=0.25)
+    printed = subprocess.check_output([sys.executable, PRINT_PEAK, *command])
+    assert plan(*words)["memory"]["total"] == pytest.approx(int(printed.split()[-1]), rel=0.25)
