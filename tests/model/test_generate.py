@@ -58,6 +58,7 @@ def test_a_batch_answers_as_each_prompt_does_alone(decoder, arch):
 @pytest.mark.parametrize("rows", [1024, 1025])
 def test_one_row_spread_over_threads_is_the_same_product(monkeypatch, rows):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr("stoker.model.linear.ON_AMD", True)
     layer, x = Linear(128, rows), torch.randn(1, 1, 128)
     with torch.inference_mode():
         spread = layer(x)

@@ -12,11 +12,12 @@ FEWEST_WEIGHTS_A_THREAD = 32_768
 FEWEST_ONEDNN_MULTIPLICATIONS, ONEDNN_ROW_MULTIPLE = 1 << 25, 64
 ONEDNN_BLOCK_ROWS = 4000
 
-# MKL leaves AVX-512 unused on AMD's processors. Without it, oneDNN is no faster.
+# On AMD's processors, MKL gives a single row to a single thread and leaves AVX-512 unused.
+ON_AMD = "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 ONEDNN_IS_FASTER = (
-    torch.backends.mkldnn.is_available()
+    ON_AMD
+    and torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 )
 
 
@@ -28,7 +29,7 @@ class Linear(nn.Linear):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
-    if torch.is_inference_mode_enabled() and x.numel() == x.size(-1):
+    if ON_AMD and torch.is_inference_mode_enabled() and x.numel() == x.size(-1):
         return _of_one_row(x, weight, bias)
     if suits_onednn(x, weight):
         return _OneDnnLinear.apply(x, weight, bias)
@@ -81,7 +82,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def _of_one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """MKL gives a single row to a single thread, so the weight is shared out as a batch."""
+    """Shares the weight out among the threads, as a batch. On Intel that would halve the speed."""
     rows, width = weight.shape
     parts = min(torch.get_num_threads(), rows * width // FEWEST_WEIGHTS_A_THREAD, rows)
     if parts < 2:
