@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import re
 import time
 from collections.abc import Collection, Mapping
@@ -88,14 +89,20 @@ def _append(path: Path, row: Mapping[str, Any]) -> None:
 
 def _keep_rows_through(path: Path, step: float) -> int:
     """Cut off later steps, and a row that a crash left unfinished. Returns the last step kept."""
-    if not path.exists():
+    if not path.exists() or not path.stat().st_size:
         return 0
     with path.open("r+b") as file:
-        kept = last = 0
-        for line in file:
-            row = _WHOLE_ROW.match(line)
-            if not line.endswith(b"\n") or (row and int(row[1]) > step):
-                break
-            kept, last = kept + len(line), int(row[1]) if row else last
+        # From the end, so that resuming takes no longer late in a run.
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            kept = end = text.rfind(b"\n") + 1
+            last = 0
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                if row := _WHOLE_ROW.match(text[start:end]):
+                    if int(row[1]) <= step:
+                        last = int(row[1])
+                        break
+                    kept = start
+                end = start
         file.truncate(kept)
     return last
