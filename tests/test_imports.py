@@ -60,7 +60,7 @@ def test_private_pytorch_functions_are_called_in_one_module():
     private = re.compile(r"\btorch(\.\w+)*\.(_(?!_)|ops\b)|from torch\S* import _")
     users = [p for p in ROOT.rglob("*.py") if OBSERVE not in p.parents]
     code = {p.name: re.sub(r'".*"', "", p.read_text()) for p in users}
-    assert [name for name, text in code.items() if private.search(text)] == ["torch_private.py"]
+    assert [name for name, text in code.items() if private.search(text)] == ["torch_compat.py"]
 
 
 def test_no_torch_until_a_verb_needs_it():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from stoker import console, container, torch_private
+from stoker import console, container, torch_compat
 from stoker.config.settings import TrainSettings
 from stoker.console import tr
 from stoker.distributed.launcher import launched_ranks, local_ranks
@@ -140,7 +140,7 @@ def start_reading(values: torch.Tensor) -> Callable[[], list[float]]:
 def _can_compile() -> bool:
     """Triton needs a Volta GPU or later, and a C compiler, which slim images lack."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return torch_private.has_triton() and bool(compiler)
+    return torch_compat.has_triton() and bool(compiler)
 
 
 def _has_unseen_gpu() -> bool:

@@ -65,7 +65,7 @@ def test_a_gpu_makes_one_causal_flash_call_for_any_preset(monkeypatch, preset):
     """On the meta device, which checks the call's arguments and computes nothing."""
     model, calls = complete_model(ModelSettings(preset=preset)), []
     assert model.head_size in kernels.FLASH_HEAD_SIZES
-    monkeypatch.setattr(kernels, "suits_varlen", lambda query: True)
+    monkeypatch.setattr(kernels, "suits_varlen", lambda *given: True)
     query, key, value = (
         torch.empty(1, 40, heads, model.head_size, device="meta", requires_grad=True)
         for heads in (model.heads, model.kv_heads, model.kv_heads)

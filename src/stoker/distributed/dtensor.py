@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from stoker import torch_private
+from stoker import torch_compat
 
 Value = TypeVar("Value")
 _stage_groups: list[tuple[dist.ProcessGroup, dist.ProcessGroup]] = []
@@ -118,7 +118,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """The norms of this rank's shards, in fp32 whatever their dtype."""
     return stacked(
-        torch_private.foreach_norm([local(each) for each in tensors], dtype=torch.float32)
+        torch_compat.foreach_norm([local(each) for each in tensors], dtype=torch.float32)
     )
 
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.config.settings import ParallelSettings, Settings
 from stoker.errors import StokerError
 
@@ -61,15 +61,11 @@ JOINED = {
 
 
 def make_mesh(device_type: str, shape: MeshShape, sharded: bool) -> DeviceMesh:
-    """Each process group has threads and connections, so only those in use are real."""
-    alone: dict[Any, Any] = {axis: "fake" for axis, size in shape._asdict().items() if size == 1}
-    mesh = init_device_mesh(
-        device_type, tuple(shape), mesh_dim_names=shape._fields, backend_override=alone
-    )
+    mesh = torch_compat.device_mesh(device_type, shape._asdict())
     names = ["shard" if sharded else "copies"]
     names += [f"expert_{names[0]}"] * (shape.expert > 1) + ["stage"] * (shape.pipeline > 1)
     for name in names:
-        torch_private.flatten_mesh(mesh[JOINED[name]], name)
+        torch_compat.flatten_mesh(mesh[JOINED[name]], name)
     return mesh
 
 

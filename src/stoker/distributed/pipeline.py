@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from stoker import torch_compat
 from stoker.config.presets import active_parameter_count, table_parameter_count
 from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
@@ -137,7 +138,7 @@ class Pipeline:
         # Every stage has the micro-batches already, so the schedule is given only a place for each.
         places = torch.zeros(len(micro_batches), device=self.model.head.weight.device)
         try:
-            schedule.step(*[places] * self.is_first, target=places, return_outputs=False)
+            torch_compat.step_without_outputs(schedule, *[places] * self.is_first, target=places)
         finally:
             self._is_scheduled = False
 

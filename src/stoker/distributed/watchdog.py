@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from stoker import torch_private
+from stoker import torch_compat
 
 LOOKS_PER_TIMEOUT = 8
 RANKS_NAMED = 8
@@ -75,7 +75,7 @@ class Watchdog:
     def _post(self) -> int:
         frame = sys._current_frames()[self._watched]
         place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        beat = Heartbeat(torch_private.collectives_issued(), time.time(), place)
+        beat = Heartbeat(torch_compat.collectives_issued(), time.time(), place)
         self._store.set(f"heartbeat/{self._rank}", json.dumps(beat))
         return beat.collectives
 

@@ -7,6 +7,8 @@
 | bf16 on a CPU that has it                   | `blocked_attention`               |
 | Many packed documents of few lengths        | SDPA, one length at a time        |
 | Anything else, and the reference            | SDPA, one document at a time      |
+
+`varlen_attn` came in PyTorch 2.10, and its sliding window in 2.11.
 """
 
 import contextlib
@@ -18,9 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.kernels import cpu
 from stoker.kernels.blocked_attention import blocked_attention
 from stoker.kernels.switch import is_fast
@@ -54,9 +55,11 @@ class Documents(NamedTuple):
         moved = self.host_cu_seqlens.to(device, non_blocking=True)
         for each in (moved, self.host_cu_seqlens):
             # The number of documents varies by batch, and must not cause recompiles.
-            torch_private.mark_length_dynamic(each)
+            torch_compat.mark_length_dynamic(each)
         shared: Any = self.shared_prefixes
         shared = shared and tuple(each.to(device, non_blocking=True) for each in shared)
+        for each in shared or ():
+            torch_compat.mark_length_dynamic(each)
         return self._replace(cu_seqlens=moved, shared_prefixes=shared)
 
 
@@ -83,17 +86,21 @@ def attention(
     if mask.cu_seqlens is None:
         q, k, v = (each.reshape(-1, mask.longest, *each.shape[2:]) for each in (query, key, value))
         return sdpa(q, k, v).reshape(query.shape)
-    if fast and suits_varlen(query):
+    if fast and suits_varlen(query.device, query.dtype, query.size(-1), window):
         return _varlen(query[0], key[0], value[0], mask.cu_seqlens, mask.longest, window)[None]
     return _each_document(query, key, value, mask.host_cu_seqlens, sdpa)
 
 
-def suits_varlen(query: Tensor) -> bool:
+def suits_varlen(
+    device: torch.device, dtype: torch.dtype, head_size: int, window: int | None = None
+) -> bool:
     return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and query.size(-1) in FLASH_HEAD_SIZES
-        and torch.cuda.get_device_capability(query.device)[0] >= 8
+        device.type == "cuda"
+        and torch_compat.varlen_attn is not None
+        and (torch_compat.VARLEN_HAS_WINDOW or not window)
+        and dtype != torch.float32
+        and head_size in FLASH_HEAD_SIZES
+        and torch.cuda.get_device_capability(device)[0] >= 8
     )
 
 
@@ -105,11 +112,18 @@ def _varlen(
     longest: int,
     window: int | None = None,
 ) -> Any:
+    """Of [tokens, heads, head size]."""
+    options: dict[str, Any] = {"is_causal": True}
+    if torch_compat.VARLEN_HAS_WINDOW:
+        # All of the past (-1), or some; and none of the future, which is what makes it causal.
+        options = {"window_size": ((window or 0) - 1, 0)}
+    group = query.size(1) // key.size(1)
+    if torch_compat.VARLEN_HAS_GQA:
+        options["enable_gqa"] = group > 1
+    elif group > 1:
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     bounds = cu_seqlens, cu_seqlens, longest, longest
-    grouped = query.size(1) != key.size(1)
-    # None of the future, which is what makes it causal; and all of the past (-1), or some.
-    past_and_future = (window or 0) - 1, 0
-    return varlen_attn(query, key, value, *bounds, window_size=past_and_future, enable_gqa=grouped)
+    return torch_compat.varlen_attn(query, key, value, *bounds, **options)
 
 
 @torch.compiler.disable
@@ -129,7 +143,7 @@ def _each_length(
     """Short documents are bound by call overhead, so those of one length go as a batch."""
     own_length, order = lengths.repeat_interleave(lengths).sort(stable=True)
     distinct, tokens = (each.tolist() for each in own_length.unique_consecutive(return_counts=True))
-    order = order.to(query.device)
+    order = order.to(query.device, non_blocking=True)
     parts = zip(
         *(t[0].index_select(0, order).split(tokens) for t in (query, key, value)), strict=True
     )

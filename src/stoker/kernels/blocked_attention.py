@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker import torch_private
+from stoker import torch_compat
 
 QUERY_BLOCK = 128
 # oneDNN builds a kernel for each shape, so packed documents are padded to a few lengths.
@@ -47,7 +47,7 @@ def _backward(
         # From the last block, so that a key's small far gradients are summed before its near ones.
         for start, end in reversed(_blocks(k.size(1))):
             probabilities, g_block = _probabilities(q, k, start, end), _rows(g, start, end)
-            grad_scores = torch_private.softmax_backward(
+            grad_scores = torch_compat.softmax_backward(
                 g_block @ v[:, :end].mT, probabilities, -1, q.dtype
             )
             span.write(grad_query, (grad_scores @ k[:, :end]).mul_(scale), start, end)

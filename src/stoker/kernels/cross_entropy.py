@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.kernels.matmul import add_onednn_weight_gradient, onednn_linear, suits_onednn
 from stoker.kernels.switch import is_fast
 
@@ -241,7 +241,7 @@ def compiled_chunk_loss() -> ChunkLoss:
 
     def for_any_rows(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         for each in (logits, targets):
-            torch_private.mark_length_dynamic(each)
+            torch_compat.mark_length_dynamic(each)
         return kernel(logits, targets)
 
     return for_any_rows

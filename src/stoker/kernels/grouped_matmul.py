@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker import torch_compat
 from stoker.kernels.switch import is_fast
 
 ALIGNMENT_BYTES = 16
@@ -11,8 +12,8 @@ ALIGNMENT_BYTES = 16
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """The first `counts[0]` rows go through `weights[0]`, and so on. A count may be 0."""
-    if is_fast("matmul") and _suits_grouped_mm(rows, weights):
-        return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    if is_fast("matmul") and torch_compat.grouped_mm and _suits_grouped_mm(rows, weights):
+        return torch_compat.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
     parts = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
     return torch.cat([F.linear(own, weight) for own, weight in parts])
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.kernels import cpu
 from stoker.kernels.switch import is_fast
 
@@ -61,7 +61,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Records no gradient."""
-    return torch_private.onednn_linear(x, weight, bias)
+    return torch_compat.onednn_linear(x, weight, bias)
 
 
 def add_onednn_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
@@ -105,6 +105,6 @@ def _threaded_gemv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _bf16_gemv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """PyTorch's own kernel reads the weight once. oneDNN would first repack it, at every call."""
-    with torch_private.onednn_disabled():
+    with torch_compat.onednn_disabled():
         y = torch.mv(weight, x.ravel()) if bias is None else torch.addmv(bias, weight, x.ravel())
     return y.view(*x.shape[:-1], -1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.kernels.switch import is_fast
 
 _ZERO = torch.zeros((), dtype=torch.bfloat16, device="cpu")
@@ -56,7 +56,7 @@ class _CpuRMSNorm(torch.autograd.Function):
         x, weight, scale = ctx.saved_tensors
         grad, in_fp32 = grad.contiguous(), x.dtype == torch.float32
         wanted = [True, in_fp32, False]  # In 16 bits it would sum the gain's gradient in 16 bits.
-        grad_x, grad_weight, _ = torch_private.layer_norm_backward(
+        grad_x, grad_weight, _ = torch_compat.layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
         if not in_fp32:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.distributed.dtensor import local
 from stoker.kernels.cross_entropy import padded_vocab_size
 from stoker.model.decoder import MLP, Decoder
@@ -54,4 +54,4 @@ class WorkingWeights:
     def refresh(self) -> None:
         """Call after the master weights change, and before the next forward pass."""
         if self._masters:
-            torch_private.foreach_copy_(self._copies, self._masters)
+            torch_compat.foreach_copy_(self._copies, self._masters)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import console, torch_private
+from stoker import console, torch_compat
 from stoker.config.parsing import checked
 from stoker.config.settings import MonitorSettings
 from stoker.distributed.dtensor import (
@@ -117,7 +117,7 @@ class Monitor:
             return True
         # Zeroed gradients are safe to clip and accumulate, but a GradScaler must see its overflow.
         if verdict.skip != "overflow":
-            torch_private.foreach_zero_(gradients)
+            torch_compat.foreach_zero_(gradients)
         self._gate.block()
         return False
 
@@ -221,7 +221,7 @@ def _is_compiled(model: nn.Module) -> bool:
     """Whether the whole model is compiled. Partial compilation shows only after a step."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
-    return torch_private.is_compiled(model)
+    return torch_compat.is_compiled(model)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

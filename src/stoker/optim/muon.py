@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.distributed.dtensor import (
     local,
     part_of,
@@ -133,7 +133,7 @@ class Muon(torch.optim.Optimizer):
         skipped = self.found_inf.to(gradients.device)
         gradients.masked_fill_(skipped.bool(), 0)  # A factor of zero would not stop a NaN.
         averages = torch.stack(stored).lerp_(gradients, (1 - momentum) * (1 - skipped))
-        torch_private.foreach_copy_(stored, averages.unbind())
+        torch_compat.foreach_copy_(stored, averages.unbind())
         return gradients.lerp_(averages, momentum)
 
     def _apply(
@@ -146,10 +146,10 @@ class Muon(torch.optim.Optimizer):
         rate, decay = group["lr"] * (1 - self.found_inf.to(updates.device)), group["weight_decay"]
         parts = [local(weight) for weight in weights]
         if decay:
-            torch_private.foreach_mul_(parts, 1 - rate * decay)
+            torch_compat.foreach_mul_(parts, 1 - rate * decay)
         rows, columns = weights[0].shape[-2:]
         steps = updates.float().mul_(-rate * math.sqrt(max(1, rows / columns)))
-        torch_private.foreach_add_(parts, list(map(own_part, steps)))
+        torch_compat.foreach_add_(parts, list(map(own_part, steps)))
 
 
 def _rounds(parameters: Iterable[Tensor]) -> Iterator[list[list[Tensor]]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stoker import torch_private
+from stoker import torch_compat
 from stoker.config.settings import Settings
 from stoker.data.batches import Batch, MicroBatch
 from stoker.data.shuffle import derive_seed
@@ -110,7 +110,7 @@ class Trainer:
         skip = state.guard.will_skip(loss, grad_norm, scaler.overflow_is_expected)
         clipping = (optim.clip / grad_norm).nan_to_num(1.0).clamp(max=1.0) if optim.clip else 1.0
         gradient_factor = torch.where(skip, 1.0, clipping / scaler.value)
-        torch_private.foreach_mul_([local(each) for each in gradients], gradient_factor)
+        torch_compat.foreach_mul_([local(each) for each in gradients], gradient_factor)
         steps = self.settings.train.steps
         factor = rate_factor(self.settings.schedule, state.step, steps, state.updates)
         state.optimizers.step(state.step, factor, skip)

@@ -1,0 +1,123 @@
+"""What differs between the versions of PyTorch, and every private function of it that we call.
+
+Features are found by asking for them, not by version number, since vendors' builds mix versions.
+The doctor's observer is apart: it runs inside the user's own environment, and imports none of ours.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from stoker.errors import StokerError
+
+OLDEST = "2.8"
+if torch.__version__ < f"{OLDEST}.0a0":
+    raise StokerError(f"Stoker needs PyTorch {OLDEST} or later, and this is {torch.__version__}.")
+
+
+def _takes(function: Callable[..., Any] | None, keyword: str) -> bool:
+    return function is not None and keyword in inspect.signature(function).parameters
+
+
+# Flash attention over packed documents, from 2.10.
+varlen_attn: Any = None
+with contextlib.suppress(ImportError):
+    from torch.nn.attention.varlen import varlen_attn  # type: ignore[no-redef]
+VARLEN_HAS_WINDOW = _takes(varlen_attn, "window_size")  # from 2.11
+VARLEN_HAS_GQA = _takes(varlen_attn, "enable_gqa")  # from 2.12
+
+grouped_mm: Any = getattr(F, "grouped_mm", None)  # from 2.10
+
+# One kernel for a whole list of tensors.
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_zero_ = torch._foreach_zero_
+
+softmax_backward = torch._softmax_backward_data
+layer_norm_backward = torch.ops.aten.native_layer_norm_backward
+
+
+def cpu_description() -> list[str]:
+    """Words that name the processor's maker and its instruction sets, such as `avx512_bf16`."""
+    if hasattr(torch.cpu, "get_capabilities"):  # from 2.11
+        found = torch.cpu.get_capabilities()
+        return [*found["cpu_name"].split(), *(name for name in found if found[name])]
+    listing = Path("/proc/cpuinfo")
+    return listing.read_text().partition("\n\n")[0].split() if listing.exists() else []
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@contextlib.contextmanager
+def onednn_disabled() -> Iterator[None]:
+    """`torch.backends.mkldnn.flags` takes longer than a small product does."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
+def mark_length_dynamic(tensor: Tensor, dim: int = 0) -> None:
+    """Keeps the compiler from building the size of this dimension into its graph."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def graphs_compiled() -> int:
+    """By this process, so far."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def device_mesh(device_type: str, sizes: Mapping[str, int]) -> DeviceMesh:
+    """Each process group has threads and connections, so from 2.9 an axis of one rank gets none."""
+    options: dict[str, Any] = {"mesh_dim_names": tuple(sizes)}
+    if _takes(init_device_mesh, "backend_override"):
+        options["backend_override"] = {axis: "fake" for axis in sizes if sizes[axis] == 1}
+    return init_device_mesh(device_type, tuple(sizes.values()), **options)
+
+
+def step_without_outputs(schedule: Any, *inputs: Tensor, target: Tensor) -> None:
+    """One step of a pipeline's schedule. Before 2.10 it always joins the last stage's outputs."""
+    options = {"return_outputs": False} if _takes(schedule.step, "return_outputs") else {}
+    schedule.step(*inputs, target=target, **options)
+
+
+def flatten_mesh(mesh: DeviceMesh, name: str) -> None:
+    """Gives the root mesh one more axis, `name`, which is all of this sub-mesh."""
+    mesh._flatten(name)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """By `torch.compile(model)` or `model.compile()`."""
+    return hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
+
+
+def has_triton() -> bool:
+    from torch.utils import _triton
+
+    return _triton.has_triton()
+
+
+def collectives_issued() -> int:
+    """By this rank, over all its process groups."""
+    total = 0
+    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # Not every backend counts.
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
