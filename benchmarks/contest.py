@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import ROOT
 from stoker import console
 from stoker.config.parsing import checked
 from stoker.convert.huggingface_config import to_hf_config
@@ -33,7 +34,6 @@ MODULES = {
     "Stalled script": "stalled",
     "TRL": "trl_trainers",
 }
-ROOT = Path(__file__).parents[1]
 MOST_TOKENS = 4_000_000
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.contest import ROOT, spread
+from benchmarks import ROOT
+from benchmarks.contest import spread
 from stoker import console
 from stoker.checkpoint.checkpoints import Checkpoints
 from stoker.config.settings import DataSettings, TrainSettings

@@ -1,14 +1,15 @@
-import json
 import os
-import random
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from support import write_corpus
 
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks
 
 pytest_plugins = ["shared_fixtures"]
 
@@ -38,20 +39,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    """A JSONL file of English and Chinese sentences, regular enough to learn in a few steps."""
-    chance = random.Random(0)
-    grammars = [
-        ["The cat|A dog|My friend|That bird", " sees| likes| follows", " a river. | the moon. "],
-        ["小猫|老师|我的朋友|那只鸟", "看见了|喜欢|跟着", "一条河。|月亮。|春天的花。"],
-    ]
-    lines = []
-    for _ in range(600):
-        slots = chance.choice(grammars) * chance.randint(2, 12)
-        text = "".join(chance.choice(slot.split("|")) for slot in slots)
-        lines.append(json.dumps({"text": text}, ensure_ascii=False) + "\n")
-    path = tmp_path_factory.mktemp("corpus") / "corpus.jsonl"
-    path.write_text("".join(lines), encoding="utf-8")
-    return path
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
 
 
 @pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))

@@ -1,8 +1,7 @@
-"""Helpers that several test files share."""
+"""Helpers that several test files share, and `make gpu-check`, which runs without pytest."""
 
 import json
-
-import pytest
+import random
 
 SMALL_RUN = {
     "tokenizer.vocab_size": 320,
@@ -19,6 +18,8 @@ SMALL_RUN = {
 
 def slow(*values):
     """A case of a parametrised test that `make test` leaves out."""
+    import pytest
+
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
@@ -47,6 +48,22 @@ def curves(run, *names):
 
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_corpus(path):
+    """A JSONL file of English and Chinese sentences, regular enough to learn in a few steps."""
+    chance = random.Random(0)
+    grammars = [
+        ["The cat|A dog|My friend|That bird", " sees| likes| follows", " a river. | the moon. "],
+        ["小猫|老师|我的朋友|那只鸟", "看见了|喜欢|跟着", "一条河。|月亮。|春天的花。"],
+    ]
+    lines = []
+    for _ in range(600):
+        slots = chance.choice(grammars) * chance.randint(2, 12)
+        text = "".join(chance.choice(slot.split("|")) for slot in slots)
+        lines.append(json.dumps({"text": text}, ensure_ascii=False) + "\n")
+    path.write_text("".join(lines), encoding="utf-8")
     return path
 
 

@@ -2,7 +2,6 @@
 
 import json
 
-import sentencepiece
 import tokenizers
 
 TEXT = "小猫看见了一条河。The cat sees the moon.\n我的朋友喜欢春天的花。"
@@ -10,6 +9,8 @@ TEXT = "小猫看见了一条河。The cat sees the moon.\n我的朋友喜欢春
 
 def write_pangu_vocabulary(folder, symbols="▃,▂,<sep>,<pad>,<mask>,<eod>,<eot>"):
     """Returns the prefix. The first ten ids are those of the real one."""
+    import sentencepiece  # `make gpu-check` runs without it.
+
     lines = [
         "小猫 看见 了 一条 河 。 老师 喜欢 月亮 。 我 的 朋友 跟着 那 只 鸟 春天 的 花 , < eot >",
         "The cat sees the moon . A dog likes a river . My friend follows That bird",

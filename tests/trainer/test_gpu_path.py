@@ -1,26 +1,17 @@
-"""What the CUDA path depends on. Tests that need no GPU run on any device."""
+"""What the CUDA path depends on. What needs a GPU is in benchmarks/gpu/checks.py."""
 
 import collections
 import functools
-import io
 import json
-import warnings
 
 import pytest
 import torch
-from megatron_layout import random_shards, save_checkpoint
-from support import metric, train_words, tune_words, write_rows
+from support import metric, train_words, tune_words
 from torch.overrides import TorchFunctionMode
-from vocabularies import write_gpt2_vocabulary
 
-from stoker.cli import VERBS
 from stoker.kernels.cross_entropy import stable_chunk_loss
 from stoker.model.linear import Head
 from stoker.trainer.loop import Trainer
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
-DEVICE = {"train.device": "cuda" if torch.cuda.is_available() else "cpu"}
-ISOLATED = {"data.isolate_documents": True, "model.width": 64, "model.kv_heads": 2}
 
 
 @pytest.fixture
@@ -105,97 +96,3 @@ def test_a_step_reads_from_the_device_once(stoker, corpus, tmp_path, monkeypatch
         )
     )
     assert readbacks.calls == {"tolist": 1}
-
-
-class Synchronisations(warnings.catch_warnings):
-    def __enter__(self):
-        self.seen = super().__enter__()
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-
-    def __exit__(self, *error):
-        torch.cuda.set_sync_debug_mode("default")
-        super().__exit__(*error)
-
-
-@needs_gpu
-def test_a_step_never_drains_the_gpu(stoker, corpus, tmp_path, monkeypatch):
-    watch_step(monkeypatch, 5, waits := Synchronisations(record=True))
-    stoker(*train_words(corpus, tmp_path / "run", DEVICE | ISOLATED))
-    assert sum("called a synchronizing" in str(each.message) for each in waits.seen) == 0
-
-
-@needs_gpu
-@pytest.mark.parametrize(
-    "changes",
-    [ISOLATED, {"model.arch": "gpt2"}, {"train.precision": "fp16", "loss_scale.initial": 256}],
-)
-def test_the_gpu_follows_the_cpu(stoker, corpus, tmp_path, changes):
-    stoker(*train_words(corpus, tmp_path / "cpu", changes | {"train.precision": "fp32"}))
-    printed = stoker(*train_words(corpus, tmp_path / "gpu", changes | DEVICE))
-    assert "the fast path gives" in printed.out
-    for name in "loss", "val_loss":
-        on_gpu, on_cpu = (dict(metric(tmp_path / run, name)) for run in ("gpu", "cpu"))
-        assert on_gpu == pytest.approx(on_cpu, abs=0.05)
-
-
-@needs_gpu
-def test_lora_tunes_and_answers_on_the_gpu(stoker, corpus, pairs, tmp_path):
-    stoker(*train_words(corpus, tmp_path / "base"))
-    changes = DEVICE | {"lora.rank": 8, "optim.lr": 0.01, "train.steps": 60}
-    stoker(*tune_words(tmp_path / "base", pairs, run := tmp_path / "run", changes))
-    assert metric(run, "loss")[-1][1] < metric(run, "loss")[0][1] - 0.5
-    stoker("eval", run, "--data.path", pairs, "--json", tmp_path / "scores.json")
-    loss = json.loads((tmp_path / "scores.json").read_text())["loss"]
-    assert loss == pytest.approx(metric(run, "val_loss")[-1][1], abs=0.3)
-
-
-SCRIPT = """
-import torch
-model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50)).to({device!r})
-optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-for _ in range(200):
-    tokens = (torch.randint(50, (64, 1)) + torch.arange(33)).to({device!r}) % 50
-    torch.nn.functional.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:]).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-"""
-
-
-def test_every_verb_runs_on_the_device(stoker, corpus, pairs, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    vocab, merges = write_gpt2_vocabulary(tmp_path / "words")
-    save_checkpoint(tmp_path / "saved", random_shards(False, 1))
-    (tmp_path / "script.py").write_text(SCRIPT.format(device=DEVICE["train.device"]))
-    rows = [{"prompt": f"The cat {n}", "chosen": "sat.", "rejected": "the the"} for n in range(40)]
-    write_rows(tmp_path / "ranked.jsonl", rows)
-    write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in rows])
-    rewarded = {"grpo.reward": "regex:a", "grpo.max_new_tokens": 4, "train.batch_size": 8}
-    monkeypatch.setattr("sys.stdin", io.StringIO("The cat 3\n"))
-    device, words = (
-        f"--train.device {DEVICE['train.device']}",
-        f"{vocab} --tokenizer.merges {merges}",
-    )
-    commands = [
-        f"demo --out demo --train.steps 2 {device}",
-        f"prepare --data.path {corpus} --out store --tokenizer.path {words}",
-        f"plan --model.preset small {device}",
-        " ".join(train_words(corpus, "run", DEVICE)),
-        " ".join(tune_words("run", pairs, "tuned", DEVICE)),
-        " ".join(tune_words("tuned", "ranked.jsonl", "preferred", DEVICE, "dpo")),
-        " ".join(tune_words("tuned", "prompts.jsonl", "rewarded", DEVICE | rewarded, "grpo")),
-        f"chat tuned --max_new_tokens 4 {device}",
-        f"eval tuned --data.path {pairs} {device}",
-        f"generate tuned --prompt cat --max_new_tokens 4 {device}",
-        "export tuned --out exported",
-        f"import saved --out imported --tokenizer.path {words}",
-        f"megatron --data-path store --vocab-file {vocab} --merge-file {merges} --save megatron"
-        " --num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 32 --lr 1e-3"
-        " --max-position-embeddings 32 --micro-batch-size 4 --train-iters 3 --eval-iters 1"
-        f" --train.compile never {device}",
-        "doctor script.py",
-        "report run tuned --out both.html",
-    ]
-    assert {command.split()[0] for command in commands} == VERBS.keys()
-    for command in commands:
-        assert "plain one" not in stoker(*command.split()).err

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 import stoker
-from benchmarks.contest import ROOT, Contest, mean_of
+from benchmarks import ROOT
+from benchmarks.contest import Contest, mean_of
 from stoker.planner.gpus import peak_flops
 from stoker.trainer.timing import flops_per_token
 
