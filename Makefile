@@ -40,8 +40,9 @@ test-all: $(READY)
 	STOKER_LLAMA_CPP="$${STOKER_LLAMA_CPP:-$(LLAMA_CPP)/bin}" $(BIN)/pytest -n 2 --dist loadgroup
 
 # `make gpu-check REHEARSE=1` runs a tiny version on any device.
-gpu-check: $(READY)
-	$(BIN)/python -m benchmarks.gpu $(if $(REHEARSE),--rehearse)
+# It needs no install: without .venv it uses $(PYTHON).
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(if $(REHEARSE),--rehearse)
 
 lint: $(READY)
 	$(BIN)/ruff check .
