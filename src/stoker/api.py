@@ -22,7 +22,6 @@ from stoker.data.in_memory import is_rows, json_lines, require_no_texts
 from stoker.device import choose_compute, release_memory
 from stoker.errors import DISK_FULL, StokerError, Stopped, explaining_os_errors, writing_to
 from stoker.inference.text_generator import TextGenerator
-from stoker.model.precision import for_inference
 from stoker.objectives import OBJECTIVES
 from stoker.objectives.rewards import naming_functions
 from stoker.report.page import write_report
@@ -30,6 +29,7 @@ from stoker.trackers.trackers import require_libraries
 from stoker.trainer.launch import launch
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import open_trained
+from stoker.transformers_version import require_transformers
 
 PathLike = str | os.PathLike[str]
 DATA_PATHS = ("data.path", "data.eval_path")
@@ -120,6 +120,7 @@ def load(
 
     `checkpoint` is `latest` or `best`. The other keywords are those of `train.*` and `data.*`.
     """
+    require_transformers()
     given = {
         "train.device": device,
         "train.precision": precision,
@@ -138,7 +139,7 @@ def load(
     # A model pretrained here may have a template too, from a borrowed tokenizer.
     from_scratch = of_run is not None and not of_run.model.init_from
     return TextGenerator(
-        for_inference(trained.model, compute.device, compute.dtype),
+        trained.for_inference(compute),
         tokenizer,
         may_need_template=format is None and not from_scratch,
     )
@@ -152,6 +153,7 @@ def _run(
     sections: Mapping[str, Any],
     verb: str,
 ) -> Run:
+    require_transformers()
     folder, lang = Path(out).expanduser(), checked_value("lang", lang, Literal["en", "zh"])
     values = flattened(sections)
     for name in DATA_PATHS:

@@ -26,6 +26,7 @@ from stoker.cli import (
 from stoker.cli.flags import Parser, given_settings
 from stoker.container import follow_cpu_quota
 from stoker.errors import StokerError, Stopped, explaining_os_errors, writing_to
+from stoker.transformers_version import require_transformers
 
 # Each module has `add_flags` and `run`, and its docstring is its line of help.
 VERBS = {
@@ -45,6 +46,7 @@ VERBS = {
     "doctor": doctor,
     "report": report,
 }
+WITHOUT_TRANSFORMERS = ("doctor", "report")
 
 
 def _overview() -> str:
@@ -89,6 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with explaining_os_errors():
             arguments = _parse(verb, words)
+            if verb not in WITHOUT_TRANSFORMERS:
+                require_transformers()
             if verb != "doctor":  # The user's script gets the environment as it is.
                 follow_cpu_quota()
                 allocator.may_tune = True

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from stoker import console
 from stoker.cli.flags import Parser, path
+from stoker.extras import note_missing
 
 
 def add_flags(parser: Parser) -> None:
@@ -27,4 +28,6 @@ def run(arguments: Namespace) -> None:
 
     encoding = arguments.given.get("data.encoding", "utf-8")
     page = write_report(arguments.runs, arguments.page, arguments.lang, encoding)
+    with console.language(arguments.lang):
+        note_missing("plotly")
     console.say(f"Wrote {page}.")

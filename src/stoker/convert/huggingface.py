@@ -1,7 +1,6 @@
 """Writing a model as a Hugging Face folder."""
 
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
 from stoker.model.decoder import Decoder
 from stoker.model.families.family import Family
+from stoker.transformers_version import installed_version
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -52,7 +52,7 @@ def write_hf_model(
     _save_shards(tensors, folder, storage.max_shard_size)
     # Without a version, Transformers 4.57 warns that the tokenizer has Mistral's faulty pattern.
     shared = _token_ids(tokenizer, model.settings.vocab_size)
-    shared["transformers_version"] = version("transformers")
+    shared["transformers_version"] = installed_version()
     dtype = {"dtype": str(storage.dtype).removeprefix("torch.")}
     files.write_json(folder / "config.json", to_hf_config(model.settings, family) | dtype | shared)
     generation = (tokenizer.sampling_defaults if tokenizer else {}) | shared

@@ -14,7 +14,14 @@ from stoker.config.settings import DataSettings
 from stoker.console import Text, tr
 from stoker.data.account import describe_files, show_line
 from stoker.data.pretrain.store import is_ours
-from stoker.data.readers import DECOMPRESSORS, READERS, is_plain_text, suffix_of, uncompressed_name
+from stoker.data.readers import (
+    DECOMPRESSORS,
+    READERS,
+    is_plain_text,
+    require_reader,
+    suffix_of,
+    uncompressed_name,
+)
 from stoker.errors import StokerError
 
 Split = Literal["train", "validation", "test"]
@@ -135,6 +142,8 @@ def find_files(patterns: Sequence[str], data: DataSettings, use: Split = "train"
     if use == "train" and (data.eval_path or data.split):
         found.leave_out(found.validation, OTHER_SPLIT["validation"])
         found.validation = []
+    for file in (*found.files, *found.validation):  # Not only after the others are tokenised.
+        require_reader(file, data)
     if use == "train" and len(found.files) > 1:  # The shell may have expanded `folder/*`.
         is_test = {file: _split_of(Path(file.name)) == "test" for file in named}
         found.named_oddly = [f for f in named if is_test[f] or _ABOUT_THE_DATA.fullmatch(f.name)]

@@ -26,11 +26,14 @@ from stoker.data.formats import choose_format, prefer_chat_template, set_prompt_
 from stoker.data.pretrain.corpus import find_sources, tokenised, whole
 from stoker.data.pretrain.windows import EvaluationSequences
 from stoker.data.sources import PREDICTIONS, find_files, find_tables, require_paths, store_prefix
+from stoker.data.tokenizer import Tokenizer
 from stoker.device import Compute, choose_compute
 from stoker.errors import StokerError
 from stoker.evaluation import benchmarks, predictions
 from stoker.evaluation.request import Request, show_figure
-from stoker.model.precision import for_inference
+from stoker.evaluation.rouge_bleu import SCORERS, overlap_scores
+from stoker.extras import note_missing
+from stoker.model.decoder import Decoder
 from stoker.objectives.loss import Score, sum_losses
 from stoker.objectives.pretrain import text_batches
 from stoker.objectives.sft import example_batches
@@ -142,7 +145,8 @@ def _on_text(
     if not len(windows):
         raise StokerError("Too little text: a score needs at least two tokens.")
     batches = text_batches(windows, range(len(windows)), collate)
-    scores = _loss(trained, batches, len(windows) * seq_len, compute)
+    model = trained.for_inference(compute)
+    scores = _loss(model, trained.tokenizer, batches, len(windows) * seq_len)
     show_figure("tokens", f"{scores['tokens']:,} of {sum(len(stream) - 1 for stream in streams):,}")
     return scores
 
@@ -164,14 +168,14 @@ def _on_examples(
     audit.show_tables({"evaluation": audit.account(everything)})
     console.say()
     chosen = everything.thinned(settings.eval.tokens) if settings.eval.tokens else everything
-    scores = _loss(trained, example_batches(chosen, settings, collate), chosen.tokens, compute)
+    model, batches = trained.for_inference(compute), example_batches(chosen, settings, collate)
+    scores = _loss(model, trained.tokenizer, batches, chosen.tokens)
     show_figure("examples", f"{len(chosen):,} of {len(everything):,}")
     scores |= {"examples": len(chosen), "rows": asdict(everything.store.tally)}
     if request.max_new_tokens == 0:
         return scores
 
-    from stoker.evaluation.rouge_bleu import overlap_scores  # Its libraries are slow to import.
-
+    note_missing(*SCORERS)
     wanted = set(chosen.numbers.tolist())
     examples = [example for at, example in enumerate(builder.examples()) if at in wanted]
     limit = request.max_new_tokens or predictions.default_answer_tokens(examples, seq_len)
@@ -181,7 +185,7 @@ def _on_examples(
     )
     if not os.access(out.parent, os.W_OK):
         raise StokerError(f"{out} cannot be written. Name another file with --predictions.")
-    made = predictions.predict(trained.model, encoder, examples, seq_len, limit, cut_start)
+    made = predictions.predict(model, encoder, examples, seq_len, limit, cut_start)
     out.write_text("".join(json.dumps(asdict(p), ensure_ascii=False) + "\n" for p in made), "utf-8")
     overlap = overlap_scores([each.prediction for each in made], [each.target for each in made])
     matches = sum(each.prediction.strip() == each.target.strip() for each in made)
@@ -219,11 +223,10 @@ def _predictions_file(request: Request, trained: Trained, data_file: Path) -> Pa
 
 
 def _loss(
-    trained: Trained, batches: Iterable[Batch], tokens: int, compute: Compute
+    model: Decoder, tokenizer: Tokenizer, batches: Iterable[Batch], tokens: int
 ) -> dict[str, Any]:
-    model = for_inference(trained.model, compute.device, compute.dtype)
     with console.progress_bar("Evaluating", tokens) as show:
-        score = Score.of(sum_losses(model, batches, trained.tokenizer, on_progress=show))
+        score = Score.of(sum_losses(model, batches, tokenizer, on_progress=show))
     perplexity = math.exp(min(score.loss, 700))
     show_figure("loss", f"{score.loss:.4f} (uniform {math.log(model.settings.vocab_size):.2f})")
     show_figure("perplexity", f"{perplexity:,.2f}")

@@ -4,8 +4,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from rouge_score.rouge_scorer import RougeScorer
-from sacrebleu.metrics import BLEU
+from stoker.extras import is_usable
 
 # Ideographs, kana, and the punctuation and full-width forms that are written among them.
 _CJK = (
@@ -23,18 +22,38 @@ class Segmenter:
 
 
 def overlap_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """From 0 to 1: the mean F1 of the rows for ROUGE, and BLEU over all rows at once."""
-    segmenter = Segmenter()
-    scorer = RougeScorer(["rouge1", "rougeL"], tokenizer=segmenter)
+    """From 0 to 1. A score whose library is missing is left out."""
+    scores: dict[str, float] = {}
+    for library, scorer in SCORERS.items():
+        if is_usable(library):
+            scores |= scorer(predictions, references)
+    return scores
+
+
+def _rouge(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """The mean F1 of the rows."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(["rouge1", "rougeL"], tokenizer=Segmenter())
     rows = [scorer.score(*pair) for pair in zip(references, predictions, strict=True)]
-    scores = {
+    return {
         "rouge-1": statistics.fmean(row["rouge1"].fmeasure for row in rows),
         "rouge-l": statistics.fmean(row["rougeL"].fmeasure for row in rows),
     }
+
+
+def _bleu(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Over all rows at once."""
+    from sacrebleu.metrics import BLEU
+
     ours, theirs = (
-        [" ".join(segmenter.tokenize(t)) for t in ts] for ts in (predictions, references)
+        [" ".join(Segmenter().tokenize(t)) for t in ts] for ts in (predictions, references)
     )
+    scores = {}
     for order in (1, 4):
         bleu = BLEU(tokenize="none", max_ngram_order=order, smooth_method="exp", force=True)
         scores[f"bleu-{order}"] = min(bleu.corpus_score(ours, [theirs]).score / 100, 1.0)
     return scores
+
+
+SCORERS = {"rouge-score": _rouge, "sacrebleu": _bleu}

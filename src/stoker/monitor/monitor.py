@@ -22,6 +22,7 @@ from stoker.distributed.dtensor import (
     stacked,
 )
 from stoker.errors import StokerError, require_version
+from stoker.extras import note_missing
 from stoker.monitor.blame import first_non_finite
 from stoker.monitor.guard import Guard, Verdict
 from stoker.monitor.recorder import Recorder
@@ -69,6 +70,8 @@ class Monitor:
             self._leave_layers_alone()
         self._guard = Guard(settings)
         self._log = RunLog(Path(out))
+        if self._log.rank == 0:
+            note_missing("tensorboard")
         self._losses: list[Tensor] = []
         self._hooks = contextlib.ExitStack()
         self._gate = UpdateGate(self._optimizers, self._end_step, self._hooks)

@@ -1,49 +1,23 @@
 """Rows of numbers and events, to JSONL files, TensorBoard and the trackers."""
 
-import contextlib
-import itertools
 import json
 import math
 import mmap
-import os
 import re
-import socket
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
-
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
+from typing import TYPE_CHECKING, Any
 
 from stoker.distributed.dtensor import rank_and_size
 from stoker.errors import writing_to
+from stoker.extras import is_usable
 from stoker.trackers.trackers import Trackers
 
+if TYPE_CHECKING:
+    from stoker.monitor.event_file import EventFile
+
 _WHOLE_ROW = re.compile(rb'\{"step": (\d+)\b.*\}\n')
-
-
-class _EventFile:
-    """TensorBoard's own writer has a thread, which meets a full disk with a traceback."""
-
-    _opened = itertools.count()
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        # TensorBoard reads the files in the order of their names.
-        owner = f"{socket.gethostname()}.{os.getpid()}.{next(self._opened):06}"
-        self.path = folder / f"events.out.tfevents.{int(time.time()):010}.{owner}"
-        self._records = RecordWriter(self.path.open("wb"))
-        self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
-
-    def add_event(self, event: Event) -> None:
-        with writing_to(self.path):
-            self._records.write(event.SerializeToString())
-            self._records.flush()
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # Only after a write that has already raised.
-            self._records.close()
 
 
 class RunLog:
@@ -59,7 +33,8 @@ class RunLog:
         self.rank, _ = rank_and_size()
         self._trackers = trackers
         self._folder = folder / "ranks" / str(self.rank) if self.rank else folder
-        self._tensorboard: _EventFile | None = None
+        self._has_tensorboard = is_usable("tensorboard")
+        self._tensorboard: EventFile | None = None
         if self.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
             _keep_rows_through(folder / "events.jsonl", math.inf)
@@ -89,12 +64,9 @@ class RunLog:
         _append(self._metrics, {"step": step, **values})
         if self._trackers:
             self._trackers.metrics(step, values)
-        event = Event(wall_time=time.time(), step=step)
-        for tag in values if plotted is None else plotted:
-            if values.get(tag) is not None:
-                event.summary.value.add(tag=tag, simple_value=values[tag])
-        if event.summary.value:
-            tensorboard.add_event(event)
+        if tensorboard:
+            tags = values if plotted is None else plotted
+            tensorboard.add_scalars(step, {tag: values.get(tag) for tag in tags})
 
     def event(self, step: int, event: str, **details: Any) -> None:
         if self.rank == 0:
@@ -103,11 +75,13 @@ class RunLog:
             if self._trackers:
                 self._trackers.event(step, event, details)
 
-    def _open_tensorboard(self) -> _EventFile:
-        self._tensorboard = _EventFile(self._folder / "tensorboard")
-        # Tells TensorBoard to drop what an earlier file holds from this step on.
-        restart = SessionLog(status=SessionLog.START)
-        self._tensorboard.add_event(Event(step=self._purge_from, session_log=restart))
+    def _open_tensorboard(self) -> "EventFile | None":
+        # Made even if it stays empty, since the doctor knows our logs by it.
+        (folder := self._folder / "tensorboard").mkdir(parents=True, exist_ok=True)
+        if self._has_tensorboard:
+            from stoker.monitor.event_file import EventFile
+
+            self._tensorboard = EventFile(folder, self._purge_from)
         return self._tensorboard
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from stoker.doctor.logs import read_log
 from stoker.doctor.logs.curves import Curves
 from stoker.doctor.symptoms import diagnose_log
 from stoker.errors import StokerError
+from stoker.extras import is_usable
 from stoker.report import rewards
 from stoker.report.charts import chart_data
 from stoker.report.tables import Tables
@@ -65,7 +66,7 @@ def render(runs: Sequence[Curves], lang: str = "en") -> str:
         version=__version__,
         style=_asset("stoker.report", "templates/page.css"),
         script=_asset("stoker.report", "templates/page.js"),
-        plotly=_asset("plotly", "package_data/plotly.min.js"),
+        plotly=_asset("plotly", "package_data/plotly.min.js") if is_usable("plotly") else None,
     )
 
 

@@ -8,6 +8,7 @@ from stoker.config.settings import ModelSettings, Settings
 from stoker.console import tr
 from stoker.convert.huggingface_config import export_family, why_not_exportable
 from stoker.distributed.layout import Layout
+from stoker.extras import note_missing
 from stoker.model.lora import adapter_parameter_count
 from stoker.objectives.objective import Description
 from stoker.optim.schedules import peak_factor, warmup_steps
@@ -51,6 +52,7 @@ def announce(settings: Settings, description: Description, layout: Layout) -> No
         )
     for note in notes:
         console.note(note)
+    note_missing("tensorboard", "plotly")
 
 
 def _experts(model: ModelSettings) -> str:

@@ -12,11 +12,11 @@ from stoker.convert.folder import (
     write_adapter_folder,
     write_model_folder,
 )
-from stoker.convert.gguf_file import require_replaceable_gguf, write_gguf
 from stoker.convert.huggingface import DTYPES, Storage
 from stoker.convert.model_card import History
 from stoker.doctor.logs import run_folder as logs
 from stoker.errors import StokerError
+from stoker.extras import import_needed
 from stoker.trainer.ending import note_better_checkpoint
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import Trained, open_trained, with_adapters
@@ -32,6 +32,9 @@ def export(
 ) -> None:
     is_gguf = out.suffix.lower() == ".gguf"
     _check_flags(is_gguf, adapters, dtype, max_shard_size)
+    if is_gguf:
+        import_needed("gguf", "A GGUF export")
+        from stoker.convert.gguf_file import require_replaceable_gguf, write_gguf
     (require_replaceable_gguf if is_gguf else require_replaceable)(out)  # before the slow part
     trained = open_trained(source, which)
     tokenizer, checkpoint = trained.tokenizer, trained.checkpoint

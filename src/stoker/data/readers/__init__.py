@@ -17,11 +17,15 @@ from stoker.data.readers.json_files import read_json, read_jsonl
 from stoker.data.readers.tables import read_delimited
 from stoker.data.readers.workbooks import read_workbook
 from stoker.errors import StokerError
+from stoker.extras import import_needed
 
 __all__ = ["READERS", "Columns", "Record", "is_plain_text", "read_records"]
 
 BINARY_FORMATS = (".xlsx", ".parquet", ".arrow")
 HEAD_BYTES = 256
+_LIBRARIES = {".xlsx": "openpyxl"} | dict.fromkeys(
+    (".parquet", ".arrow", ".zst", ".zstd"), "pyarrow"
+)
 
 
 class Reading(Protocol):
@@ -69,6 +73,17 @@ def format_of(path: Path, reading: Reading) -> str:
         return ".jsonl" if stream.peek(2).startswith(b'{"') else ".txt"
 
 
+def require_library(path: Path, kind: str) -> None:
+    """That which reads the format or compression `kind`, if it takes one."""
+    if kind in _LIBRARIES:
+        import_needed(_LIBRARIES[kind], f"Reading {path}")
+
+
+def require_reader(path: Path, reading: Reading) -> None:
+    require_library(path, path.suffix.lower())
+    require_library(path, format_of(path, reading))
+
+
 def is_plain_text(path: Path, reading: Reading) -> bool:
     return READERS[format_of(path, reading)] is _read_text
 
@@ -80,6 +95,7 @@ def read_records(
     on_position: Callable[[int], None] = lambda position: None,
 ) -> Generator[Record]:
     """`on_position` is called with the number of bytes read so far."""
+    require_reader(path, reading)
     kind, encoding, last_read = format_of(path, reading), reading.encoding, None
     with _opened(path) as (raw, stream):
         head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
@@ -104,6 +120,7 @@ def read_records(
 def _opened(path: Path) -> Iterator[tuple[IO[bytes], Any]]:
     """The file, and its bytes once decompressed."""
     decompress = DECOMPRESSORS.get(suffix := path.suffix.lower())
+    require_library(path, suffix)
     with path.open("rb") as raw:
         try:
             yield raw, decompress(raw) if decompress else raw

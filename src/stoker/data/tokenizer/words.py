@@ -1,11 +1,10 @@
 """Cutting Chinese text into words with jieba, as PanGu-α and ModelScope's GPT-3 both do."""
 
 import functools
-import importlib
 import warnings
 from typing import Any
 
-from stoker.errors import StokerError
+from stoker.extras import import_needed
 
 
 def cut_words(text: str) -> list[str]:
@@ -14,12 +13,9 @@ def cut_words(text: str) -> list[str]:
 
 
 def optional_library(name: str) -> Any:
-    try:
-        # jieba's source is older than the warnings that Python and setuptools now give.
-        with warnings.catch_warnings(action="ignore"):
-            return importlib.import_module(name)
-    except ImportError:
-        raise StokerError(f"This vocabulary needs {name}: pip install {name}") from None
+    # jieba's source is older than the warnings that Python and setuptools now give.
+    with warnings.catch_warnings(action="ignore"):
+        return import_needed(name, "This vocabulary")
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from typing import Any
 
 from stoker.console import Text
 from stoker.doctor.logs.collector import Collector
+from stoker.doctor.logs.folders import EVENT_FILES
+from stoker.extras import import_needed, is_usable
 
 _DAMAGED = Text("unfinished or damaged records", "未写完或已损坏的记录")
 _BEYOND = Text("bytes after a record whose length is damaged", "长度已损坏的记录之后的字节")
@@ -21,6 +23,8 @@ _ALWAYS_VERIFIED_BYTES = 256
 
 
 def recognises(path: Path) -> bool:
+    if not is_usable("tensorboard"):  # It works out the checksum.
+        return path.match(EVENT_FILES)
     with path.open("rb") as file:
         header = file.read(_HEADER.size)
     return len(header) == _HEADER.size and _is_sound(header)
@@ -39,6 +43,7 @@ def _checksum(data: bytes) -> int:
 
 def read(paths: Sequence[Path], into: Collector) -> None:
     """`paths` is oldest first: a restart adds a file, whose steps replace the same ones before."""
+    import_needed("tensorboard", f"Reading {paths[0]}")
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 

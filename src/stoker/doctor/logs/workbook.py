@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.console import Text
+from stoker.data.readers import require_library
 from stoker.data.readers.base import Unreadable
 from stoker.data.readers.workbooks import open_sheets
 from stoker.doctor.logs import header, table
@@ -33,6 +34,7 @@ def recognises(path: Path) -> bool:
 
 def read(path: Path, into: Collector) -> None:
     """The first sheet that has a step and a loss."""
+    require_library(path, ".xlsx")
     is_read = False
     for title, rows in _sheets(path):
         top = rows[: TOP_LINES + 1]
