@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 from dataclasses import asdict
 from pathlib import Path
 
@@ -84,8 +83,11 @@ class Contest:
         ]
         (self.folder / "examples.json").write_text(json.dumps(rows))
 
-    def start(self, name, steps, lr=2e-3, seed=0, seconds=None):
-        """`name` is a key of MODULES, then options such as `, compiled` or `, train.fp8=true`."""
+    def program(self, name, steps, lr=2e-3, seed=0):
+        """A contender's module, and its one argument.
+
+        `name` is a key of MODULES, then options such as `, compiled` or `, train.fp8=true`.
+        """
         model, train = self.settings.model, self.settings.train
         trainer, *options = name.split(", ")
         job = {
@@ -102,11 +104,14 @@ class Contest:
             "bf16": "bf16" in options,
             **self._more_of_job(options),
         }
-        python = self.arguments.litgpt_python if trainer == "litgpt" else sys.executable
         job |= {"steps": steps, "lr": lr, "seed": seed}
-        command = [python, "-m", f"benchmarks.contenders.{MODULES[trainer]}", json.dumps(job)]
+        return f"benchmarks.contenders.{MODULES[trainer]}", json.dumps(job)
+
+    def start(self, name, steps, **recipe):
+        trainer = name.split(", ")[0]
+        python = self.arguments.litgpt_python if trainer == "litgpt" else sys.executable
         source = {"PYTHONPATH": self.arguments.release} if trainer == "Release" else {}
-        return Process(command, os.environ | source, seconds)
+        return Process([python, "-m", *self.program(name, steps, **recipe)], os.environ | source)
 
     def _more_of_job(self, options):
         return {}
@@ -135,15 +140,11 @@ class Contest:
 
 
 class Process:
-    def __init__(self, command, environment, seconds=None):
+    def __init__(self, command, environment):
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
         self.process = subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
         self.is_waiting = False
-        if seconds is not None:
-            timer = threading.Timer(seconds, self.process.kill)
-            timer.daemon = True
-            timer.start()
 
     def take(self, steps):
         reports = []

@@ -61,14 +61,20 @@ class Clock:
     def end_step(self, **values):
         parts = {"optimizer_seconds": self._in_optimizer, "reference_seconds": self._in_reference}
         self.report(seconds=_now() - self._began, **parts, **values)
-        if not sys.stdin.readline():
-            os._exit(0)
+        self.wait_for_turn()
         self._in_optimizer = 0.0
         self.start()
 
+    def wait_for_turn(self):
+        if not sys.stdin.readline():
+            os._exit(0)
+
     def report(self, **values):
-        peak = torch.cuda.max_memory_allocated() if ON_GPU else peak_bytes()
-        print(json.dumps(values | {"peak_bytes": peak}), file=self._reports)
+        print(json.dumps(values | {"peak_bytes": peak_memory()}), file=self._reports)
+
+
+def peak_memory():
+    return torch.cuda.max_memory_allocated() if ON_GPU else peak_bytes()
 
 
 def _now():
