@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 LLAMA_CPP := $(CURDIR)/.venv/llama.cpp
+OLDEST := $(CURDIR)/.venv/oldest
+NEWEST := $(CURDIR)/.venv/newest
 
 # `make setup KEEP_TORCH=1` uses the packages of $(PYTHON), PyTorch among them, and adds the rest.
 # The constraint makes pip refuse a PyTorch outside our range, where it would download another.
 TORCH_PIN := from importlib.metadata import version; print("torch==" + version("torch"))
 TORCH_HOME := import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])
 OWN_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+LOWER_BOUNDS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print("\n".join(project["dependencies"]).replace(">=", "=="))
+CONDA_ENV := micromamba create -q -y -c conda-forge
+# From the checkout. Runs are also passed to and from the interpreter of .venv.
+TEST_VERBS := PYTHONPATH=$(CURDIR)/src STOKER_OTHER_PYTHON=$(CURDIR)/$(BIN)/python
 
-.PHONY: setup demo test test-all gpu-check lint lock
+.PHONY: setup demo test test-oldest test-newest test-all gpu-check lint lock
 
 setup: $(READY)
 
@@ -31,8 +38,30 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
+# Python and every dependency at their lower bounds.
+$(OLDEST)/.ready: pyproject.toml | $(READY)
+	rm -rf $(@D)
+	$(CONDA_ENV) -p $(@D) python=3.11 pip 'pytorch=2.8.0=cpu*'
+	$(BIN)/python -c '$(LOWER_BOUNDS)' > $(@D)/lower-bounds.txt
+	$(@D)/bin/python -m pip install --quiet -r $(@D)/lower-bounds.txt pytest
+	touch $@
+
+# The newest of the few packages that Stoker cannot do without, and no others.
+$(NEWEST)/.ready: pyproject.toml | $(READY)
+	rm -rf $(@D)
+	$(CONDA_ENV) -p $(@D) python pip 'pytorch>=2.14=cpu*'
+	$(@D)/bin/python -m pip install --quiet transformers numpy pyyaml rich jinja2 pytest
+	touch $@
+
+test-oldest: $(OLDEST)/.ready
+test-newest: $(NEWEST)/.ready
+test-oldest test-newest:
+	$(TEST_VERBS) $(<D)/bin/python -m pytest tests/test_versions.py
+
 # The GGUF tests run llama.cpp and Ollama, and skip where those are missing.
 test-all: $(READY)
+	@if command -v micromamba >/dev/null; then $(MAKE) test-oldest test-newest; \
+	else echo "Without micromamba, the oldest and newest versions are not tested."; fi
 	@if [ -z "$$STOKER_LLAMA_CPP" ] && ! command -v llama-perplexity >/dev/null \
 		&& [ ! -x "$(LLAMA_CPP)/bin/llama-perplexity" ] && command -v micromamba >/dev/null; then \
 		micromamba create -q -y -p "$(LLAMA_CPP)" -c conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'; \

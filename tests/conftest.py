@@ -1,10 +1,10 @@
+import contextlib
 import os
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 from support import write_corpus
 
 # Tests run side by side, and threads that spin while they wait would starve each other.
@@ -15,8 +15,13 @@ pytest_plugins = ["shared_fixtures"]
 
 STORED = Path(__file__).with_name("stored")
 
-settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # test_versions.py runs where there is only pytest.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, max_examples=50, deadline=None, database=None
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
