@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .gradient import NO_TARGET, summarise
+from .gradient import NO_TARGET, rows_at_once, summarise
 
-CHUNK_ELEMENTS = 1 << 23
 TRIAL_ROWS = 16
 # Temperatures and the factors that some families put on their logits.
 SCALES = [2 ** (power / 4) for power in sorted(range(-20, 9), key=abs)]
@@ -38,7 +37,7 @@ def read_fused_loss(
         return None
 
     def read(rows: Tensor, head: Head, scale: float) -> Tensor:
-        return _read_rows(hidden[rows], gradient[rows], following[rows], head, scale).cpu()
+        return _read_rows(hidden[rows], gradient[rows], following[rows], head, scale)
 
     with torch.autocast("cpu" if hidden.is_cpu else "cuda", enabled=False):
         heads = [each._replace(weight=each.weight.to(hidden.device).float()) for each in heads]
@@ -53,8 +52,9 @@ def read_fused_loss(
             return None
         table = torch.zeros(6, len(hidden), dtype=torch.float64)
         table[0] = NO_TARGET
-        for rows in places.split(max(CHUNK_ELEMENTS // len(head.weight), 1)):
-            table[:, rows.cpu()] = read(rows, head, scale).double()
+        pieces = places.split(rows_at_once(len(places), len(head.weight)))
+        columns = torch.cat([read(rows, head, scale) for rows in pieces], dim=1)
+        table[:, places.cpu()] = columns.cpu().double()
     return head, summarise(table, "logits")
 
 
@@ -80,7 +80,7 @@ def _read_rows(
     candidates = torch.stack([following, log_probs.argmax(1), nearest], dim=1)
     offsets = mean[:, None] - head.weight[candidates]
     cosines = (F.normalize(offsets, dim=2, eps=1e-30) * direction[:, None]).sum(2)
-    bonus = torch.tensor([TIE, TIE / 2, 0], device=cosines.device)
+    bonus = torch.linspace(TIE, 0, 3, device=cosines.device)  # A copy from the host would wait.
     best = (cosines.abs() + bonus).argmax(1, keepdim=True)
     target, cosine = candidates.gather(1, best), cosines.gather(1, best)
     columns = (

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK_ELEMENTS = 1 << 20
+# A piece takes about 40 bytes an element while it is read. Smaller ones leave a GPU idle.
+PIECES, FEWEST_ELEMENTS, MOST_ELEMENTS = 32, 1 << 20, 1 << 24
 NO_TARGET = -1
 FEWEST_TO_FIT = 8  # classes: a line through fewer points would fit anything
 
@@ -24,16 +25,21 @@ def score_kind(scores: Tensor) -> str:
     return "log_probabilities" if rows.logsumexp(1).abs().max() < 0.02 else "logits"
 
 
+def rows_at_once(rows: int, width: int) -> int:
+    elements = min(max(rows * width // PIECES, FEWEST_ELEMENTS), MOST_ELEMENTS)
+    return math.ceil(elements / width)
+
+
 @torch.no_grad()
 def read_loss(scores: Tensor, gradient: Tensor, signed: bool = True) -> dict[str, Any]:
     """Each position's target and weight, and a summary of the rows that have one."""
     kind = score_kind(scores)
     scores, gradient = scores.detach().flatten(0, -2), gradient.flatten(0, -2)
-    size = max(CHUNK_ELEMENTS // scores.size(1), 1)
+    size = rows_at_once(*scores.shape)
     with torch.autocast("cpu" if scores.is_cpu else "cuda", enabled=False):
         chunks = zip(scores.split(size), gradient.split(size), strict=True)
-        table = torch.cat([_read_rows(*chunk, kind, signed).cpu() for chunk in chunks], dim=1)
-    return summarise(table.double(), kind)
+        table = torch.cat([_read_rows(*chunk, kind, signed) for chunk in chunks], dim=1)
+    return summarise(table.cpu().double(), kind)
 
 
 def summarise(table: Tensor, kind: str) -> dict[str, Any]:

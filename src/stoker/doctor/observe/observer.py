@@ -21,7 +21,7 @@ from .patching import Patches
 from .replay import Replay, first_non_finite_module
 from .routers import RouterWatcher
 from .steps import StepWatcher, parameters_of
-from .tensors import dtype_name, is_sharded, plain, sample
+from .tensors import dtype_name, is_sharded, plain, samples
 
 _SHARDING_WRAPPERS = ("FullyShardedDataParallel", "DeepSpeedEngine")
 
@@ -122,6 +122,7 @@ class Observer:
         for root in self.passes.roots:
             for weight in root.parameters():
                 owners.setdefault(weight, []).append(id(root))
+        latest_values = samples(self.steps.facts)
         self.record["parameters"] = described = []
         for weight, name in names.items():
             if isinstance(weight, Tensor):
@@ -135,7 +136,7 @@ class Observer:
                 facts |= {"trainable": weight.requires_grad, "took_part": weight in took_part}
                 facts["owners"] = owners.get(weight, [])
                 facts["is_adapter"] = weight in getattr(self.steps.adapters, "weights", ())
-                facts["changed"] = first is not None and not first.equal(sample(weight))
+                facts["changed"] = first is not None and not first.equal(latest_values[weight])
                 described.append(facts | {"has_master_copy": weight.shape in copies})
         self.record["model"] = ", ".join(type(root).__name__ for root in self.passes.roots)
         self.record["sharded"] = any(
@@ -254,8 +255,9 @@ class Observer:
 
     def _compare_with_peers(self) -> None:
         weights = {name: p for p, name in self.passes.names().items() if isinstance(p, Tensor)}
+        values = samples(weights.values())
         own = {
-            "checksums": {name: _digest(sample(p).tolist()) for name, p in weights.items()},
+            "checksums": {name: _digest(values[p].tolist()) for name, p in weights.items()},
             "rows": [_digest(row) for e in self.record["passes"] for row in e.get("tokens", ())],
         }
         self.record["peers"] = peers = [None] * self.record["ranks"]

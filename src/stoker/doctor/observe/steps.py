@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .adapters import Adapters
 from .passes import PassWatcher
 from .patching import Patches
 from .schedules import ScheduleWatcher
-from .tensors import dtype_name, grad_scaler, leaves, peak, rms, sample
+from .tensors import dtype_name, grad_scaler, leaves, on_host, peak, peaks, rms, sample, samples
 
 STEPS, FEWEST_STEPS, HURRY_SECONDS = 8, 4, 45
 MAX_STEPS_WITH_OVERFLOWS = 48
@@ -85,10 +85,9 @@ class StepWatcher:
         self._backwards = []
         return self.record["steps"][-1]
 
-    def facts_of(self, weight: Tensor) -> dict[str, Any]:
-        if weight not in self.facts:
-            self.facts[weight] = {"first": sample(weight), "rms": rms(weight), "gradients": 0}
-        return self.facts[weight]
+    def _meet(self, weights: Iterable[Tensor]) -> None:
+        for weight, first in samples(each for each in weights if each not in self.facts).items():
+            self.facts[weight] = {"first": first, "rms": rms(first), "gradients": 0}
 
     def _held_gradients(self) -> list[float]:
         """For each optimizer, the largest value in some of its gradients."""
@@ -100,7 +99,7 @@ class StepWatcher:
             lists = [each if any(p in names for p in each) else copied for each in lists]
         # Neighbours too, since a stride alone may meet only the halves of adapters that start idle.
         lists = [each[:4] + each[:: len(each) // 8 + 1] for each in lists]
-        return [max((peak(p.grad) for p in each), default=0.0) for each in lists]
+        return [max(peaks(p.grad for p in each), default=0.0) for each in lists]
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self.passes.paused:  # Reentrant activation checkpointing calls it again from inside.
@@ -125,13 +124,14 @@ class StepWatcher:
 
     def _note_gradients(self, loss_is_finite: bool) -> None:
         bad = None
-        for weight in self.passes.names():
-            if isinstance(weight, Tensor) and weight.requires_grad:
-                facts, largest = self.facts_of(weight), peak(weight.grad)
-                facts["gradients"] += weight.grad is not None
-                facts["largest_gradient"] = max(largest, facts.get("largest_gradient", 0.0))
-                if not self.is_scaled and not math.isfinite(largest):
-                    bad = weight  # The last is the first that the backward pass reached.
+        weights = [p for p in self.passes.names() if isinstance(p, Tensor) and p.requires_grad]
+        self._meet(weights)
+        for weight, largest in zip(weights, peaks(p.grad for p in weights), strict=True):
+            facts = self.facts[weight]
+            facts["gradients"] += weight.grad is not None
+            facts["largest_gradient"] = max(largest, facts.get("largest_gradient", 0.0))
+            if not self.is_scaled and not math.isfinite(largest):
+                bad = weight  # The last is the first that the backward pass reached.
         no_target = self.passes.recent and self.passes.recent[-1].entry.get("all_ignored")
         if bad is not None or not (loss_is_finite or no_target):
             where = "gradient" if loss_is_finite else "output"
@@ -162,7 +162,7 @@ class StepWatcher:
                 self.record["start"] = {"optimizer_steps": _steps_taken(optimizer), "ticks": ticks}
             self.optimizers[optimizer] = None
             rates = [group.get("lr") for group in optimizer.param_groups]
-            before = {p: sample(p) for p in parameters_of(optimizer) if p.is_floating_point()}
+            before = samples(p for p in parameters_of(optimizer) if p.is_floating_point())
             self._stepping = [(before, rates)]
             with self.passes.unwatched():
                 if self.adapters is None and self.passes.roots:
@@ -186,13 +186,10 @@ class StepWatcher:
                 else self.record["steps"][-1]
             )
             step["rates"] += [float(rate) for rate in rates if rate is not None]
-            step["largest_gradient"] = max(
-                step.get("largest_gradient", 0.0), *(peak(p.grad) for p in before), 0.0
-            )
+            largest = peaks(p.grad for p in before)
+            step["largest_gradient"] = max(step.get("largest_gradient", 0.0), *largest, 0.0)
             step["optimised"] = step.get("optimised", 0) + sum(p.requires_grad for p in before)
-            step["overflowed"] = self.is_scaled and not all(
-                math.isfinite(peak(p.grad)) for p in before
-            )
+            step["overflowed"] = self.is_scaled and not all(map(math.isfinite, largest))
             if not step["overflowed"]:
                 self._note_update(optimizer, before, step)
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -214,19 +211,23 @@ class StepWatcher:
     ) -> None:
         ratios, decays = [], []
         is_stock = type(optimizer).__module__.startswith("torch.")
+        self._meet(before)
+        after = samples(before)
+        dense = {p: p.grad for p in before if p.grad is not None and not p.grad.is_sparse}
+        gradients = dict(zip(dense, on_host(map(sample, dense.values())), strict=True))
+        states = {p: list(leaves(optimizer.state.get(p, {}))) for p in before}
+        kept = [each for p, state in states.items() for each in (p, *state)]
+        is_finite = dict(zip(kept, map(math.isfinite, peaks(kept)), strict=True))
         for group in optimizer.param_groups:
             for weight in (each for each in group["params"] if each in before):
-                facts, change = self.facts_of(weight), sample(weight) - before[weight]
+                facts, change = self.facts[weight], after[weight] - before[weight]
                 facts["optimizer"] = "stock" if is_stock else type(optimizer).__name__
-                state = list(leaves(optimizer.state.get(weight, {})))
-                if not all(math.isfinite(peak(each)) for each in (weight, *state)):
+                if not all(is_finite[each] for each in (weight, *states[weight])):
                     details = {"dtype": dtype_name(weight), "eps": group.get("eps")}
-                    self._non_finite(
-                        "state" if math.isfinite(peak(weight)) else "weights", weight, **details
-                    )
-                if weight.grad is None or weight.grad.is_sparse or not change.numel():
+                    self._non_finite("state" if is_finite[weight] else "weights", weight, **details)
+                if (gradient := gradients.get(weight)) is None or not change.numel():
                     continue
-                pushed = sample(weight.grad) != 0
+                pushed = gradient != 0
                 if pushed.any() and group.get("lr"):
                     facts["lost"] = ((change == 0) & pushed).sum().item() / pushed.sum().item()
                     facts["rate"] = float(group["lr"])
@@ -234,7 +235,7 @@ class StepWatcher:
                     # Against the usual scale where a matrix starts at zero.
                     ratios.append(rms(change) / max(facts["rms"], 0.02))
                     if _decays_by_gradient(optimizer, group):
-                        decays.append(group["weight_decay"] * rms(weight) / rms(weight.grad))
+                        decays.append(group["weight_decay"] * rms(after[weight]) / rms(gradient))
         if decays:
             step["decay_to_gradient"] = sorted(decays)[len(decays) // 2]
         if len(ratios) > 1:  # One alone is a soft prompt or a probe, and bears far higher rates.

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -60,15 +60,40 @@ def sample(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)[::stride].to(torch.float32, copy=True)
 
 
+def on_host(vectors: Iterable[Tensor]) -> list[Tensor]:
+    """Vectors of one dtype, fetched with one wait for each device."""
+    fetched = list(vectors)
+    for device in {each.device for each in fetched}:
+        own = {n: each for n, each in enumerate(fetched) if each.device == device}
+        parts = torch.cat(list(own.values())).cpu().split([len(each) for each in own.values()])
+        for n, part in zip(own, parts, strict=True):
+            fetched[n] = part
+    return fetched
+
+
+def samples(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """Each one's `sample`, on the host."""
+    tensors = list(tensors)
+    return dict(zip(tensors, on_host(map(sample, tensors)), strict=True))
+
+
 def rms(tensor: Tensor) -> float:
     return sample(tensor).double().square().mean().sqrt().item()
 
 
+def peaks(tensors: Iterable[Tensor | None]) -> list[float]:
+    """Each one's largest magnitude, or NaN if it has one. It allocates nothing."""
+    return [each.abs().max().item() for each in on_host(map(_extremes, tensors))]
+
+
 def peak(tensor: Tensor | None) -> float:
-    """The largest magnitude, or NaN if there is one. It allocates nothing."""
+    return peaks([tensor])[0]
+
+
+def _extremes(tensor: Tensor | None) -> Tensor:
     if tensor is None or not (tensor := plain(tensor)).numel() or tensor.is_complex():
-        return 0.0
-    return torch.stack(torch.aminmax(tensor)).float().abs().max().item()
+        return torch.zeros(1, dtype=torch.float32, device="cpu")
+    return torch.stack(torch.aminmax(tensor)).float()
 
 
 def dtype_name(tensor: Tensor) -> str:
