@@ -50,13 +50,9 @@ def parse():
 def make_case(name, seconds, arguments, alone=False):
     path = filter(None, [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")])
     environment = {"PYTHONPATH": os.pathsep.join(path), "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-m", "benchmarks.gpu.case"]
-    if not alone:
+    if arguments.rehearse or not alone:
         environment |= SHARING_THE_HOST
-    if arguments.rehearse:
-        command.append("--rehearse")
-        if alone:  # Compiling takes minutes on a CPU.
-            environment |= SHARING_THE_HOST | {"TORCH_COMPILE_DISABLE": "1"}
+    command = [sys.executable, "-m", "benchmarks.gpu.case", *["--rehearse"] * arguments.rehearse]
     return Case(name, [*command, name], arguments.case_seconds or seconds, environment)
 
 

@@ -1,6 +1,7 @@
 """One case, in the process that was started for it."""
 
 import argparse
+import contextlib
 import json
 import resource
 import sys
@@ -16,6 +17,7 @@ from benchmarks.gpu.checks import CHECKS
 from benchmarks.gpu.table import MACHINE
 from benchmarks.gpu.timings import DEVICE, TIMINGS
 from stoker.trainer import startup_check
+from stoker.trainer.attempt import Attempt
 
 
 def machine(rehearse):
@@ -31,22 +33,34 @@ def machine(rehearse):
     return {"title": title, "checks": list(CHECKS), "timings": list(TIMINGS)}
 
 
-def showing_errors(function):
-    def shown(*args, **kwargs):
+@contextlib.contextmanager
+def showing_tracebacks():
+    """A run that falls back keeps only a line of the error."""
+    one_pass, fall_back = startup_check._one_pass, Attempt.fall_back
+
+    def shown_pass(*args, **kwargs):
         try:
-            return function(*args, **kwargs)
+            return one_pass(*args, **kwargs)
         except Exception:
             traceback.print_exc()
             raise
 
-    return shown
+    def shown_fall_back(attempt, error):
+        settings = fall_back(attempt, error)
+        traceback.print_exception(error)
+        return settings
+
+    with (
+        mock.patch.object(startup_check, "_one_pass", shown_pass),
+        mock.patch.object(Attempt, "fall_back", shown_fall_back),
+    ):
+        yield
 
 
 def run(name, folder, rehearse):
     if name == MACHINE:
         return machine(rehearse)
-    # A run that falls back keeps only a line of the fast path's error.
-    with mock.patch.object(startup_check, "_one_pass", showing_errors(startup_check._one_pass)):
+    with showing_tracebacks():
         if name in TIMINGS:
             return TIMINGS[name](folder, rehearse)
         CHECKS[name](folder, DEVICE.type)

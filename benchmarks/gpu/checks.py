@@ -105,6 +105,14 @@ def follows_the_cpu(changes, folder, device):
     _assert_same_curves(runs, "device", "cpu", 0.05)
 
 
+def compiles(folder, device):
+    """Without Triton or a C compiler a run is never compiled, and so never falls back."""
+    if device != "cuda":
+        raise SkipTest("needs CUDA")
+    printed = stoker(*Runs(folder, device).train_words("run"))
+    assert "compiled" in printed and "not compiled" not in printed, "the run was not compiled"
+
+
 def no_sync(folder, device):
     """A step waits for one event, and never for all that the GPU has been given."""
     if device != "cuda":
@@ -231,6 +239,7 @@ CHECKS: dict[str, Callable[[Path, str], None]] = {
     "packed": functools.partial(follows_the_cpu, PACKED),
     "attention": attention_kernels,
     "no-sync": no_sync,
+    "compiles": compiles,
     "lora": functools.partial(lora, {}),
     "fp16": functools.partial(
         follows_the_cpu, {"train.precision": "fp16", "loss_scale.initial": 256}

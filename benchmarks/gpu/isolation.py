@@ -64,7 +64,7 @@ class _Running:
             result = {"status": self.status_if_late}
         elif code or result is None:
             how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            result = {"status": "failed", "reason": (result or {}).get("reason", how)}
+            result = {"reason": how} | (result or {}) | {"status": "failed"}
         return result | {"seconds": seconds}
 
     def _wait(self):

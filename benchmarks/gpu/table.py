@@ -13,10 +13,11 @@ def _timing(name, cases):
     if "rate" not in result:
         return work, contender, _outcome(result), "", "", ""
     ours = cases.get(f"{work}.stoker", {}).get("rate")
+    speed = f"{result['rate']:,.{0 if result['rate'] >= 1000 else 1}f} {result['unit']}/s"
     return (
         work,
         contender,
-        f"{result['rate']:,.{0 if result['rate'] >= 1000 else 1}f} {result['unit']}/s",
+        speed if result["status"] == "passed" else f"{speed} ({_outcome(result)})",
         f"{result['of_peak']:.0%}" if "of_peak" in result else "",
         f"{ours / result['rate']:.2f}x" if ours and contender != "stoker" else "",
         f"{result['peak_bytes'] / 1e9:.1f} GB",

@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.contenders import job
 from benchmarks.contest import Contest, mean_of
-from benchmarks.gpu.verbs import on_the_fast_path, stoker
+from benchmarks.gpu.verbs import fallback_in, recording, stoker
 from stoker.config.presets import complete_model
 from stoker.config.settings import Settings, TrainSettings
 from stoker.convert.folder import write_model_folder
@@ -137,7 +137,6 @@ def _timed_steps(contest, name):
     with (
         mock.patch.object(job, "Clock", Clock),
         mock.patch.object(sys, "argv", [module, argument]),
-        on_the_fast_path(),
         contextlib.suppress(_Enough),
     ):
         runpy.run_module(module)
@@ -150,8 +149,13 @@ def training(work, contender, folder, tiny):
     if package and not importlib.util.find_spec(package):
         raise SkipTest(f"needs {package}")
     contest = _contest(WORKS[work] | (TINY if tiny else {}), folder, tiny)
-    steps = _timed_steps(contest, name)
+    if tiny and not job.ON_GPU:
+        name = name.removesuffix(", compiled")  # It takes minutes on a CPU.
+    with recording() as printed:
+        steps = _timed_steps(contest, name)
     figures = {"peak_bytes": steps[-1]["peak_bytes"]}
+    if note := fallback_in(printed):  # The slower path's speed is still worth knowing.
+        figures |= {"status": "failed", "reason": note}
     if contest.has_examples:
         rate = contest.settings.train.batch_size / mean_of(steps)
         return figures | {"rate": rate, "unit": "examples"}

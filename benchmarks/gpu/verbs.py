@@ -11,7 +11,7 @@ from benchmarks import ROOT
 from stoker import cli
 
 # In what a run prints when it gives up a fast path, which no check may pass with.
-FALLING_BACK = ("plain one",)
+FALLING_BACK = ("plain one", "without the compiler")
 
 
 def _from_tests(name):
@@ -37,13 +37,17 @@ class _Tee(io.StringIO):
 
 
 @contextlib.contextmanager
-def on_the_fast_path():
-    """Fails if the runs inside fall back. Yields what they print, which is still shown."""
+def recording():
+    """Yields what is printed inside, which is still shown."""
     printed = _Tee(sys.stdout)
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
         yield printed
-    for line in printed.getvalue().splitlines():
-        assert not any(words in line for words in FALLING_BACK), line
+
+
+def fallback_in(printed):
+    """The first note that a run gave up a fast path, or None."""
+    lines = printed.getvalue().splitlines()
+    return next((line for line in lines if any(each in line for each in FALLING_BACK)), None)
 
 
 def stoker(*words):
@@ -51,9 +55,10 @@ def stoker(*words):
     words = list(map(str, words))
     print("\n$ stoker", *words)
     torch.compiler.reset()  # as in a new process
-    with on_the_fast_path() as printed:
+    with recording() as printed:
         status = cli.main(words)
     assert status == 0, f"stoker {words[0]} exited with {status}"
+    assert not (note := fallback_in(printed)), note
     return printed.getvalue()
 
 
