@@ -64,12 +64,24 @@ def choose(names, arguments, results):
     return [name for name in chosen if name in results.remaining() or not arguments.remaining]
 
 
-def run(arguments, results):
-    deadline = time.monotonic() + arguments.seconds
+def probe(arguments, results, deadline):
+    """The machine's description and its cases."""
+    earlier = results.cases.get(MACHINE, {})
     run_cases([make_case(MACHINE, CHECK_SECONDS, arguments)], results, deadline)
     machine = results.cases.get(MACHINE, {})
+    if "title" in earlier and machine.get("title") != earlier["title"]:
+        results.cases[MACHINE] = earlier
+        results.write()
     if machine.get("status") != "passed":
         sys.exit(machine.get("reason", "PyTorch did not start in time."))
+    if results.cases[MACHINE] is not machine:
+        sys.exit(f"Give another --out. {arguments.out} holds results of: {earlier['title']}")
+    return machine
+
+
+def run(arguments, results):
+    deadline = time.monotonic() + arguments.seconds
+    machine = probe(arguments, results, deadline)
     chosen = choose(machine["checks"] + machine["timings"], arguments, results)
     checks = [make_case(n, CHECK_SECONDS, arguments) for n in chosen if n in machine["checks"]]
     timings = [

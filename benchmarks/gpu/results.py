@@ -20,7 +20,7 @@ class Results:
 
     def expect(self, names):
         self.cases = {name: self.cases.get(name, {"status": "not run"}) for name in names}
-        self._write()
+        self.write()
 
     def with_status(self, *statuses):
         return [name for name, result in self.cases.items() if result["status"] in statuses]
@@ -38,12 +38,12 @@ class Results:
         with self.logs.open("a", encoding="utf-8") as logs:
             logs.write(f"===== {title} =====\n{log}\n")
         self.live_log(name).unlink()
-        self._write()
+        self.write()
         print(title)
         if result["status"] in FAILURES:
             print(*(f"    {line[:300]}" for line in log.splitlines()[-TAIL_LINES:]), sep="\n")
 
-    def _write(self):
+    def write(self):
         texts = {
             self.file: json.dumps(self.cases, indent=1),
             self.folder / "table.md": table(self.cases),
