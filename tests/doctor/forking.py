@@ -3,6 +3,7 @@
 python forking.py FOLDER SCRIPT[::FLAG]...    leaves FOLDER/<name and flag>/record-*.json
 """
 
+import contextlib
 import os
 import runpy
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
 
-import lightning  # noqa: F401
+with contextlib.suppress(ImportError):
+    import lightning  # noqa: F401
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer  # noqa: F401
 
 from stoker.doctor.observe import fast_forward, loops, session

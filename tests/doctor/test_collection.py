@@ -15,6 +15,7 @@ from stoker.doctor.live import examine as examine_script
 from stoker.doctor.running.script import Script
 
 SCRIPTS = Path(__file__).with_name("scripts")
+IMPORT_PATH = os.pathsep.join(map(str, [SCRIPTS, Path(__file__).parents[2] / "src"]))
 ALL = sorted(SCRIPTS.glob("*/*.py"))
 WITH_RANKS = {"duplicate_data_ranks", "replica_drift", "causal_leak_sharded"}
 WITH_RANKS |= {"two_ranks", "two_lightning_devices"}
@@ -72,7 +73,7 @@ QUICK = [*QUICK, *(s for s in HEALTHY if s.stem in QUICK_HEALTHY)]
 
 def examine(folder, scripts, steps=320):
     command = [sys.executable, Path(__file__).with_name("forking.py"), folder, *scripts]
-    settings = {"PYTHONPATH": str(SCRIPTS), "FAST_FORWARD_STEPS": str(steps)}
+    settings = {"PYTHONPATH": IMPORT_PATH, "FAST_FORWARD_STEPS": str(steps)}
     subprocess.run(command, env=os.environ | settings, check=True, timeout=1500)
     return folder
 
@@ -109,7 +110,7 @@ def test_script(request, script):
     ],
 )
 def test_script_that_starts_its_own_ranks(name, monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONPATH", str(SCRIPTS))
+    monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
     monkeypatch.chdir(tmp_path)
     script = SCRIPTS / f"{name}.py"
     diagnosis, _ = examine_script(Script.checked(script, [], sys.executable, 200), fast_forward=8)
