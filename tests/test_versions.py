@@ -18,6 +18,7 @@ from megatron_layout import logits, random_shards, save_checkpoint
 from support import curves, prepare_words, train_words, tune_words
 from transformers import AutoModelForCausalLM
 
+from stoker.evaluation.rouge_bleu import overlap_scores
 from stoker.extras import is_usable
 from stoker.trainer.trained import open_trained
 
@@ -39,7 +40,7 @@ for step in range(30):
 
 
 def assert_tuned(output):
-    assert "the fast path gives" in output and "The fast path" not in output, output
+    assert "the fast path gives" in output and "The run goes on with" not in output, output
     assert "Its report is" in output, output
 
 
@@ -153,6 +154,7 @@ def test_eval(stoker, base, pairs, tmp_path):
     assert math.isfinite(scores["loss"]) and "exact_match" in scores
     assert ("rouge-l" in scores) == is_usable("rouge-score")
     assert ("bleu-4" in scores) == is_usable("sacrebleu")
+    assert all(each > 0.99 for each in overlap_scores(["小猫喜欢月亮"], ["小猫喜欢月亮"]).values())
 
 
 def test_import(stoker, tmp_path):
