@@ -5,7 +5,7 @@ import gc
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Compute:
     device: torch.device
     precision: str
     compiled: bool
+    may_widen: bool = False  # fp16 was our choice, and gives way to fp32 if the model overflows
 
     @property
     def dtype(self) -> torch.dtype:
@@ -53,10 +54,7 @@ class Compute:
         elif self.device.type == "cpu":
             threads = torch.get_num_threads()
             name += tr(f" with {threads} thread(s)", f"（{threads} 个线程）")
-        line = tr(f"{name}, computing in {self.precision}", f"{name}，计算精度 {self.precision}")
-        if self.compiled:
-            return line + tr(", compiled", "，已编译")
-        return line + tr(", not compiled", "，未编译") if self.device.type == "cuda" else line
+        return tr(f"{name}, computing in {self.precision}", f"{name}，计算精度 {self.precision}")
 
 
 def choose_compute(settings: TrainSettings, training: bool = False) -> Compute:
@@ -100,7 +98,8 @@ def choose_compute(settings: TrainSettings, training: bool = False) -> Compute:
     wanted = settings.compile == "auto" and kind == "cuda" and training
     compiled = settings.fast_path and (settings.compile == "always" or (wanted and _can_compile()))
     name = f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind
-    return Compute(torch.device(name), precision, compiled)
+    may_widen = precision == "fp16" and settings.precision == "auto"
+    return Compute(torch.device(name), precision, compiled, may_widen)
 
 
 def seed_device(device: torch.device, seed: int) -> None:
@@ -121,6 +120,11 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def on_device(values: Sequence[float], device: torch.device) -> torch.Tensor:
+    """`torch.tensor(values, device=device)` would wait for all that the GPU has queued."""
+    return torch.tensor(values).to(device, non_blocking=True)
 
 
 def start_reading(values: torch.Tensor) -> Callable[[], list[float]]:

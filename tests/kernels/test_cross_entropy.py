@@ -64,6 +64,20 @@ def test_each_token_has_its_own_differentiable_loss(path, dtype):
     assert_close(*gradients, **tolerance)
 
 
+@pytest.mark.parametrize("loss_scale", [1e-6, 1.0, 65536.0])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_the_heads_gradient_does_not_overflow_in_fp16(loss_scale, per_token):
+    """GPT-2 has hidden values in the hundreds, and a file may end every line on one rare token."""
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(1000, 16).half(), (torch.randn(41, 16) / 400).requires_grad_()
+    hidden[:, 3], targets = 250, torch.full((1000,), 7)
+    ours = linear_cross_entropy(hidden, weight, targets, per_token).sum()
+    theirs = F.cross_entropy(hidden.float() @ weight.T, targets, reduction="sum")
+    actual, expected = (torch.autograd.grad(x * loss_scale, weight)[0] for x in (ours, theirs))
+    assert expected.abs().max() / loss_scale > 200_000
+    assert_close(actual / loss_scale, expected / loss_scale, rtol=0.005, atol=0.05)
+
+
 def test_bf16_keeps_the_small_loss_of_a_confident_model():
     hidden, weight = 12 * torch.eye(4, requires_grad=True), torch.eye(4)
     ours = linear_cross_entropy(hidden.bfloat16(), weight, torch.arange(4))

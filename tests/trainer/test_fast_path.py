@@ -123,21 +123,51 @@ def wrong_loss(setattr, value):
     setattr(cross_entropy, "_cpu_chunk_loss", chunk_loss)
 
 
+def idle_compiler(setattr):
+    setattr(torch, "compile", lambda function, **options: function)
+
+
+def compiler_that_fails_later(setattr):
+    def fail(model):
+        raise torch._dynamo.exc.TorchDynamoException("no room for the kernel")
+
+    setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    faults.once_before(setattr, 3, fail)
+
+
 @pytest.mark.parametrize(
-    ("fault", "compiled", "said"),
+    ("fault", "said"),
     [
-        (broken_compiler, "always", "failed to compile or run .*no C\\+\\+ compiler"),
-        (leaking_attention, "always", "gives .* a gradient"),
-        (functools.partial(faults.wrong_fast_gradient, factor=1.1), "never", "a gradient that is"),
-        (functools.partial(faults.wrong_fast_gradient, factor=math.nan), "never", "a gradient"),
-        (functools.partial(wrong_loss, value=0.1), "never", "gives a loss of"),
+        (broken_compiler, "failed to compile or run .*no C\\+\\+ compiler"),
+        (leaking_attention, "gives .* a gradient"),
+        (idle_compiler, "was not traced"),
+        (compiler_that_fails_later, "no room for the kernel"),
+    ],
+)
+def test_a_faulty_compiler_costs_only_the_compiling(
+    train, assert_usual_curve, monkeypatch, fault, said
+):
+    fault(monkeypatch.setattr)
+    printed = train("run", {"train.compile": "always"})
+    assert re.search(f"The compiled model .*{said}.*without the compiler", printed.err, re.S)
+    assert PASSED in printed.out and "plain one," not in printed.err
+    assert "is compiled" not in printed.out.rpartition("Check")[2]
+    assert_usual_curve("run")
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (functools.partial(faults.wrong_fast_gradient, factor=1.1), "a gradient that is"),
+        (functools.partial(faults.wrong_fast_gradient, factor=math.nan), "a gradient"),
+        (functools.partial(wrong_loss, value=0.1), "gives a loss of"),
     ],
 )
 def test_a_faulty_fast_path_gives_way(
-    train, assert_usual_curve, tmp_path, monkeypatch, fault, compiled, said
+    train, assert_usual_curve, tmp_path, monkeypatch, fault, said
 ):
     fault(monkeypatch.setattr)
-    printed = train("run", {"train.compile": compiled})
+    printed = train("run")
     assert re.search(f"The fast path .*{said}.*goes on with the plain one", printed.err, re.S)
     assert_usual_curve("run")
     assert read_config(tmp_path / "run" / "config.yaml")["train.fast_path"]

@@ -7,7 +7,7 @@ import pickle
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -63,8 +63,18 @@ class Checkpoint:
         return None
 
     def load_into(self, tensors: dict[str, Tensor]) -> None:
-        with _explaining_load_errors(self.path), no_single_process_warning():
-            dcp.load(tensors, storage_reader=_SafeReader(self.path), no_dist=True)
+        self.loader()(tensors)
+
+    def loader(self) -> Callable[[dict[str, Tensor]], None]:
+        """For loading in many parts, with the index read once."""
+        with _explaining_load_errors(self.path):
+            reader = _SafeReader(self.path)
+
+        def load(tensors: dict[str, Tensor]) -> None:
+            with _explaining_load_errors(self.path), no_single_process_warning():
+                dcp.load(tensors, storage_reader=reader, no_dist=True)
+
+        return load
 
 
 class Checkpoints:
@@ -136,9 +146,9 @@ def _first_whole(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
     return None
 
 
-def model_tensors(model: torch.nn.Module, trained: bool) -> dict[str, Tensor]:
-    """The trainable parameters, or the frozen ones. A tied weight appears once."""
-    parameters = model.named_parameters()
+def model_tensors(model: torch.nn.Module, trained: bool, within: str = "") -> dict[str, Tensor]:
+    """The trainable or the frozen parameters of a submodule. A tied weight appears once."""
+    parameters = model.get_submodule(within).named_parameters(within)
     return {f"model.{name}": p.detach() for name, p in parameters if p.requires_grad == trained}
 
 

@@ -28,9 +28,12 @@ from stoker.distributed.tensor_parallel import (
     split_adapters,
 )
 from stoker.distributed.world import World
+from stoker.kernels.switch import reference_kernels
+from stoker.model.compiling import CompiledBlocks, is_one_graph
 from stoker.model.decoder import Decoder, allocate, blank_decoder
 from stoker.model.fast_path import apply_fast_path
 from stoker.model.lora import add_adapters, freeze
+from stoker.model.overflow import Fp16Overflow, watching_for_overflow
 from stoker.model.precision import WorkingWeights, set_compute_dtype
 
 Shared = TypeVar("Shared")
@@ -55,6 +58,7 @@ class Layout:
         self.uses_cuda_graphs = (
             settings.train.cuda_graphs and compute.compiled and compute.device.type == "cuda"
         )
+        self.compiled_blocks: CompiledBlocks | None = None
         self._working_weights: WorkingWeights | None = None
         self._pipeline: Pipeline | None = None
         if world.size > 1:
@@ -125,13 +129,17 @@ class Layout:
     def build_blank_model(self) -> Decoder:
         """This rank's part of the model, on the meta device."""
         model, self._pipeline = self._split_model(frozen=False)
-        # A break in the graph inside `checkpoint` would leave the whole block uncompiled.
-        has_breaks = bool(self.settings.model.experts) or self.shape.context > 1
-        if not has_breaks:
-            self._checkpoint_blocks(model)
         if self.settings.train.fast_path:
-            apply_fast_path(model, self.settings.train, self.compute, self.uses_cuda_graphs)
-        if has_breaks:
+            apply_fast_path(model, self.settings.train, self.compute)
+        # The compiler recomputes less if it sees `checkpoint`, but a graph break inside one would
+        # leave the whole block uncompiled.
+        if checkpoint_first := is_one_graph(self.settings, self.compute):
+            self._checkpoint_blocks(model)
+        if self.compute.compiled:
+            self.compiled_blocks = CompiledBlocks(
+                model, self.settings, self.compute, self.uses_cuda_graphs
+            )
+        if not checkpoint_first:
             self._checkpoint_blocks(model)
         if self.sharded:
             apply_fsdp(model, self.mesh, self.compute.dtype)
@@ -173,17 +181,29 @@ class Layout:
             for parameter in model.parameters():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 
-    def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
         """Runs eagerly: for passes that need hooks, or whose shapes would cause recompiles."""
-        if self.compute.compiled:
-            return torch.compiler.set_stance("force_eager")
-        return contextlib.nullcontext()
+        with contextlib.ExitStack() as eagerly:
+            if self.compute.compiled:
+                eagerly.enter_context(torch.compiler.set_stance("force_eager"))
+                # Run eagerly, the compiled loss would hold several fp32 copies of its logits.
+                eagerly.enter_context(reference_kernels("compiled_loss"))
+            yield
+
+    @contextlib.contextmanager
+    def _raising_on_overflow(self, model: Decoder) -> Iterator[None]:
+        with watching_for_overflow(model) as has_overflowed:
+            yield
+        if self.world.highest(has_overflowed())[0]:
+            raise Fp16Overflow
 
     @contextlib.contextmanager
     def evaluating(self, model: Decoder) -> Iterator[None]:
         """Wraps forward passes that have no backward pass."""
         self.cast_weights()
-        with self.uncompiled():
+        checked = self._raising_on_overflow if self.compute.may_widen else contextlib.nullcontext
+        with self.uncompiled(), checked(model):
             yield
         if isinstance(model, FSDPModule):
             # FSDP's root module reshards only in backward, so it would stay gathered.

@@ -8,9 +8,13 @@ from stoker.distributed.dtensor import local
 
 
 def offload(optimizer: torch.optim.Optimizer) -> None:
-    """For an optimizer whose state exists already. Its step counts stay on the device."""
+    """For an optimizer whose state exists already. Its step counts stay on the device.
+
+    The copies do not block, so the host must wait for the device before it touches the state.
+    """
+    # A non-blocking copy from a GPU lands in pinned memory, which copies at the bus's full speed.
     on_host = [
-        (weight, state, key, tensor.to("cpu", copy=True))
+        (weight, state, key, tensor.to("cpu", copy=True, non_blocking=True))
         for weight, state in optimizer.state.items()
         for key, tensor in state.items()
         if tensor.ndim
@@ -23,7 +27,7 @@ def offload(optimizer: torch.optim.Optimizer) -> None:
 
     def put_back(*_: Any) -> None:
         for _weight, state, key, kept in on_host:
-            local(kept).copy_(local(state[key]))
+            local(kept).copy_(local(state[key]), non_blocking=True)
             state[key] = kept
 
     put_back()

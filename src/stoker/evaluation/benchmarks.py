@@ -24,7 +24,6 @@ from stoker.evaluation.likelihood import Scorer
 from stoker.evaluation.multiple_choice import Asking, Benchmark, benchmark_names, with_error
 from stoker.evaluation.request import Request, show_figure
 from stoker.extras import import_extra
-from stoker.model.precision import for_inference
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import Trained
 
@@ -105,7 +104,7 @@ def _scorer(trained: Trained, settings: Settings) -> Scorer:
     tokens = CPU_MICRO_BATCH_TOKENS if compute.device.type == "cpu" else GPU_MICRO_BATCH_TOKENS
     if train.micro_batch_size:
         tokens = train.micro_batch_size * train.seq_len
-    model = for_inference(trained.model, compute.device, compute.dtype)
+    model = trained.for_inference(compute)
     return Scorer(model, Collator.for_run(settings, trained.tokenizer, compute), tokens)
 
 

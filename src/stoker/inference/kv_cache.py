@@ -18,10 +18,15 @@ class KVCache:
         if not self._stored or end > self._stored[0].size(2):
             # Doubling the capacity keeps the total copying linear in the length.
             self._stored = [F.pad(kept, (0, 0, 0, end)) for kept in self._stored or (key, value)]
+        if self._stored[0].dtype != key.dtype:  # The model has moved to fp32: see `overflow.py`.
+            self._stored = [kept.to(key.dtype) for kept in self._stored]
         keys, values = self._stored
         keys[:, :, start:end], values[:, :, start:end] = key, value
         self.length = end
         return keys[:, :, :end].transpose(1, 2), values[:, :, :end].transpose(1, 2)
+
+    def drop_last(self, tokens: int) -> None:
+        self.length -= tokens
 
     def keep_rows(self, rows: Tensor) -> None:
         self._stored = [kept[rows] for kept in self._stored]

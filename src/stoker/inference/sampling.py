@@ -9,9 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.errors import StokerError
 from stoker.inference.options import OPTIONS
 
 BLOCK_TOKENS = 256
+
+
+class NonFiniteLogits(StokerError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's output is NaN or infinite, so its weights are probably damaged. "
+            "`stoker doctor` on the checkpoint says which."
+        )
 
 
 class Draw(Protocol):
@@ -56,7 +65,7 @@ class Sampling:
             if self.repetition_penalty != 1:
                 logits = torch.stack(list(map(self.penalised, logits, texts.values())))
             if self.temperature == 0:
-                return logits.argmax(-1).tolist()
+                return _likeliest(logits)
             return [self._sample(row, generator) for row in logits.cpu()]
 
         return draw
@@ -64,8 +73,18 @@ class Sampling:
     def _sample(self, logits: Tensor, generator: torch.Generator) -> int:
         # One random number, where `multinomial` would draw one for each token of the vocabulary.
         cumulative = self.probabilities(logits).cumsum(-1)
+        if not cumulative[-1].isfinite():
+            raise NonFiniteLogits
         point = torch.rand((), dtype=cumulative.dtype, generator=generator) * cumulative[-1]
         return int(torch.searchsorted(cumulative, point, right=True))
+
+
+def _likeliest(logits: Tensor) -> list[int]:
+    best, places = logits.max(-1)
+    tokens = places.where(best.isfinite(), -1).tolist()  # Marked there, so that one read serves.
+    if -1 in tokens:
+        raise NonFiniteLogits
+    return tokens
 
 
 class PolicySampling:

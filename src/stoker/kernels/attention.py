@@ -80,7 +80,7 @@ def attention(
         return attention(q, k, v, whole, dropout, window).index_select(1, gather)
     fast = is_fast("attention") and not dropout
     window = window if window and window < mask.longest else None
-    if fast and query.is_cpu and query.dtype == torch.bfloat16 and cpu.HAS_BF16 and not window:
+    if fast and suits_blocked(query.device, query.dtype, window):
         flat = query[0], key[0], value[0]
         return blocked_attention(*flat, mask.host_cu_seqlens, mask.longest)[None]
     if mask.cu_seqlens is None:
@@ -89,6 +89,10 @@ def attention(
     if fast and suits_varlen(query.device, query.dtype, query.size(-1), window):
         return _varlen(query[0], key[0], value[0], mask.cu_seqlens, mask.longest, window)[None]
     return _each_document(query, key, value, mask.host_cu_seqlens, sdpa)
+
+
+def suits_blocked(device: torch.device, dtype: torch.dtype, window: int | None) -> bool:
+    return device.type == "cpu" and dtype == torch.bfloat16 and cpu.HAS_BF16 and not window
 
 
 def suits_varlen(
@@ -178,7 +182,7 @@ def _sdpa(
     if mask is None and 1 < queries < keys:
         # SDPA's `is_causal` is top-left aligned, which is wrong with a KV cache.
         mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    causal = mask is None and queries > 1
+    causal = queries > 1 and mask is None  # In this order it is a plain bool when compiled, too.
     # cuDNN's kernel is rebuilt for every new length, and only compiled blocks keep to one.
     varying = query.is_cuda and not torch.compiler.is_compiling()
     with sdpa_kernel(_FOR_ANY_LENGTH) if varying else contextlib.nullcontext():

@@ -20,6 +20,7 @@ CPU_MIN_ROWS = {4: (192, 512), 2: (512, 1024)}
 GPU_CHUNK_LOGITS, GPU_MIN_ROWS = 1 << 28, 1024
 
 SMALLEST_PROBABILITY = 1e-30
+FP16_COLUMN_SUM, SMALLEST_COLUMN_SUM = 2.0**15, 1e-15
 
 # From a chunk's logits and its column of targets: each row's loss, and softmax minus one-hot.
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -145,7 +146,7 @@ class _Sweep:
                     onednn_linear(grad_logits, weight.T) if by_onednn else grad_logits @ weight
                 )
             if grad_weight is not None:
-                rows = rows if row_scales is None else (rows * row_scales[chunk]).to(rows.dtype)
+                rows = rows if row_scales is None else rows * row_scales[chunk]
                 _add_weight_gradient(grad_weight, grad_logits, rows, by_onednn)
             del grad_logits  # Or two chunks of logits would be alive at once.
         if grad_hidden is not None and row_scales is not None:
@@ -154,12 +155,19 @@ class _Sweep:
 
 
 def _add_weight_gradient(total: Tensor, grad_logits: Tensor, rows: Tensor, by_onednn: bool) -> None:
+    """`total += grad_logits.T @ rows`: [vocabulary, width] += [vocabulary, n] @ [n, width]."""
     if by_onednn:
         add_onednn_weight_gradient(total, grad_logits, rows)
-    elif rows.dtype == torch.float32:
+    elif grad_logits.dtype == torch.float32:
         total.addmm_(grad_logits.T, rows)
+    elif grad_logits.dtype == torch.bfloat16:
+        total += (grad_logits.T @ rows.bfloat16())[: len(total)]
     else:
-        total += (grad_logits.T @ rows)[: len(total)]
+        # A sum over a whole chunk can pass fp16's 65,504. No logit's gradient is above 1, so none
+        # does once each column's magnitudes sum to less. A power of two divides with no rounding.
+        sums = rows.abs().sum(0, dtype=torch.float32).clamp_(min=SMALLEST_COLUMN_SUM)
+        divisors = (sums / FP16_COLUMN_SUM).log2_().ceil_().exp2_()
+        total.addcmul_((grad_logits.T @ (rows / divisors).half())[: len(total)], divisors)
 
 
 class _SummedLoss(torch.autograd.Function):

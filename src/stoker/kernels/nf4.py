@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from stoker.extras import import_extra
 from stoker.kernels.matmul import linear
@@ -35,22 +34,35 @@ def dequantize(
     return library.dequantize_4bit(packed[:, None], state)
 
 
-class _Product(torch.autograd.Function):
-    """Each pass unpacks the matrix anew, so that only one is ever whole."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, packed: Tensor, scales: Tensor, shape: tuple[int, int]
-    ) -> Tensor:
-        ctx.matrix = packed, scales, shape, x.dtype
-        return linear(x, dequantize(*ctx.matrix))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad @ dequantize(*ctx.matrix), None, None, None
-
-
-@torch.compiler.disable
 def nf4_linear(x: Tensor, packed: Tensor, scales: Tensor, shape: tuple[int, int]) -> Tensor:
-    return _Product.apply(x, packed, scales, shape)
+    """`x @ weight.T`, where `weight` has this shape."""
+    return _product(x, packed, scales, *shape, True)
+
+
+# A custom operator, so that the compiler does not break its graph at bitsandbytes.
+@torch.library.custom_op("stoker::nf4_product", mutates_args=())
+def _product(
+    x: Tensor, packed: Tensor, scales: Tensor, rows: int, columns: int, transposed: bool
+) -> Tensor:
+    """Forward and backward each unpack the matrix anew, so that only one is ever whole."""
+    weight = dequantize(packed, scales, (rows, columns), x.dtype)
+    return linear(x, weight) if transposed else x @ weight
+
+
+@_product.register_fake
+def _empty_product(
+    x: Tensor, packed: Tensor, scales: Tensor, rows: int, columns: int, transposed: bool
+) -> Tensor:
+    return x.new_empty(*x.shape[:-1], rows if transposed else columns)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, packed, scales, *ctx.shape, ctx.transposed = inputs
+    ctx.save_for_backward(packed, scales)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _product(grad, *ctx.saved_tensors, *ctx.shape, not ctx.transposed), *[None] * 5
+
+
+_product.register_autograd(_backward, setup_context=_save)

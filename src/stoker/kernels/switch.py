@@ -5,7 +5,7 @@ import typing
 from collections.abc import Iterator
 from typing import Literal
 
-Kernel = Literal["attention", "cross_entropy", "matmul", "norm"]
+Kernel = Literal["attention", "compiled_loss", "cross_entropy", "matmul", "norm"]
 
 # Not per thread: on a GPU the backward pass runs in a thread of its own.
 _fast = dict.fromkeys(typing.get_args(Kernel), True)

@@ -1,17 +1,14 @@
-"""The compiler, fp8 and fused projections, applied to a model from outside."""
-
-import torch
+"""fp8 and fused projections, applied to a model from outside."""
 
 from stoker import console
 from stoker.config.settings import Settings, TrainSettings
 from stoker.console import tr
 from stoker.device import Compute
 from stoker.errors import StokerError
-from stoker.kernels.cross_entropy import compiled_chunk_loss
 from stoker.kernels.fp8 import SIDE_MULTIPLE, fp8_matmul
 from stoker.kernels.nf4 import bitsandbytes
 from stoker.model.decoder import MLP, Decoder
-from stoker.model.linear import Head, Linear
+from stoker.model.linear import Linear
 
 
 def require_usable_switches(settings: Settings, compute: Compute) -> None:
@@ -41,14 +38,8 @@ def require_usable_switches(settings: Settings, compute: Compute) -> None:
         )
 
 
-def apply_fast_path(
-    model: Decoder, train: TrainSettings, compute: Compute, cuda_graphs: bool
-) -> None:
+def apply_fast_path(model: Decoder, train: TrainSettings, compute: Compute) -> None:
     matmul = fp8_matmul(compute.device) if train.fp8 else None
-    mode = "reduce-overhead" if cuda_graphs else None
-    if compute.compiled:
-        # An earlier model's graphs would count toward Dynamo's recompile limit.
-        torch.compiler.reset()
     for block in model.all_blocks():
         block.attention.fuse_projections = train.fuse_projections
         if isinstance(block.mlp, MLP):
@@ -56,9 +47,3 @@ def apply_fast_path(
         for layer in block.modules():
             if isinstance(layer, Linear) and not any(n % SIDE_MULTIPLE for n in layer.weight.shape):
                 layer.fp8_matmul = matmul
-        if compute.compiled:
-            # Block by block: they are alike, so one compilation serves them all.
-            block.forward = torch.compile(block.forward, mode=mode)  # type: ignore[method-assign]
-    # On a CPU the compiled loss is the slower one.
-    if compute.compiled and compute.device.type == "cuda" and isinstance(model.head, Head):
-        model.head.chunk_loss = compiled_chunk_loss()

@@ -86,7 +86,11 @@ def project(x: Tensor, layers: Sequence[Linear], fused: bool) -> Sequence[Tensor
     """Each layer's output. Fused, they come from one product with the matrices stacked."""
     if not (fused and is_fast("matmul")):
         return [layer(x) for layer in layers]
-    outputs = layers[0].product(x, *(layers[0].stacked or _stack(layers)))
+    first = layers[0]
+    weight, bias = first.stacked or _stack(layers)
+    if weight.dtype != first.compute_dtype:
+        weight = weight.to(first.compute_dtype)
+    outputs = first.product(x, weight, bias)
     return outputs.split_with_sizes([layer.out_features for layer in layers], -1)
 
 
@@ -105,7 +109,7 @@ def stack_for_inference(layers: Sequence[Linear]) -> None:
 class Head(nn.Module):
     compute_dtype = torch.float32
     working_weight: Tensor | None = None
-    chunk_loss: ChunkLoss | None = None
+    compiled_loss: ChunkLoss | None = None
 
     def __init__(self, width: int, vocab_size: int) -> None:
         super().__init__()
@@ -123,7 +127,7 @@ class Head(nn.Module):
                 targets,
                 per_token,
                 working_weight=working,
-                chunk_loss=self.chunk_loss,
+                chunk_loss=self.compiled_loss if is_fast("compiled_loss") else None,
             )
         if working is None or torch.is_grad_enabled():
             return linear(hidden, weight.to(hidden.dtype))

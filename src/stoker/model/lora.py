@@ -1,15 +1,17 @@
 """LoRA: a frozen matrix, plus a trainable low-rank product; and the rows of new tokens."""
 
-import contextlib
 import functools
+import itertools
 import typing
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stoker.config.settings import LoraSettings, ModelSettings, Projection
+from stoker.device import on_device
 from stoker.errors import StokerError
 from stoker.model.decoder import Decoder, base_parameters
 from stoker.model.experts import GroupedLinear
@@ -52,7 +54,7 @@ class AdaptedEmbedding(nn.Embedding):
     lora_scale = 1.0
 
     def forward(self, tokens: Tensor) -> Tensor:
-        one_hot = tokens[..., None] == tokens.new_tensor(self.token_ids)
+        one_hot = tokens[..., None] == on_device(self.token_ids, tokens.device)
         change = one_hot.to(self.lora_rows.dtype) @ self.lora_rows
         return super().forward(tokens) + change * self.lora_scale
 
@@ -74,7 +76,7 @@ class AdaptedHead(Head):
 
 
 def _with_rows(weight: Tensor, ids: list[int], changes: Tensor) -> Tensor:
-    return weight.index_add(0, torch.tensor(ids, device=weight.device), changes.to(weight.dtype))
+    return weight.index_add(0, on_device(ids, weight.device), changes.to(weight.dtype))
 
 
 def freeze(model: Decoder, dtype: torch.dtype) -> Decoder:
@@ -138,7 +140,7 @@ def adapted(model: Decoder) -> Iterator[tuple[str, AdaptedLinear | AdaptedExpert
     return ((name, m) for name, m in modules if isinstance(m, AdaptedLinear | AdaptedExperts))
 
 
-@contextlib.contextmanager
+@contextmanager
 def adapters_off(model: Decoder) -> Iterator[Decoder]:
     """The model as it was before tuning, with no second copy of it."""
     modules: Iterator[Any] = model.modules()
@@ -166,17 +168,24 @@ def adapter_parameter_count(model: ModelSettings, lora: LoraSettings) -> int:
 
 
 @torch.no_grad()
-def merged_weights(model: Decoder) -> Iterator[tuple[str, Tensor]]:
-    """The parameters of the plain model that computes what this one does."""
-    modules: dict[str, Any] = dict(model.named_modules())
-    for name, weight in base_parameters(model).items():
-        owner, _, kind = name.rpartition(".")
-        module = modules[owner]
-        if kind == "weight" and hasattr(module, "matrix"):
-            weight = module.matrix()
-        if kind == "weight" and isinstance(module, AdaptedLinear | AdaptedExperts):
-            weight = weight.add(
-                module.lora_b.weight @ module.lora_a.weight, alpha=module.lora_scale
-            )
-        if kind != "scales":
-            yield name, weight
+def merged_weights(
+    model: Decoder, holding: Callable[[str], AbstractContextManager[object]] = nullcontext
+) -> Iterator[tuple[str, Tensor]]:
+    """The parameters of the plain model that computes what this one does.
+
+    Each module is read within `holding(its name)`, which may give it its values for that long.
+    """
+    names = [name for name in base_parameters(model) if not name.endswith(".scales")]
+    for owner, own_names in itertools.groupby(names, lambda name: name.rpartition(".")[0]):
+        module: Any = model.get_submodule(owner)
+        with holding(owner):
+            for name in own_names:
+                is_weight = name.endswith(".weight")
+                yield name, _merged_weight(module) if is_weight else model.get_parameter(name)
+
+
+def _merged_weight(module: Any) -> Tensor:
+    weight = module.matrix() if hasattr(module, "matrix") else module.weight
+    if isinstance(module, AdaptedLinear | AdaptedExperts):
+        return weight.add(module.lora_b.weight @ module.lora_a.weight, alpha=module.lora_scale)
+    return weight

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stoker.config.settings import ModelSettings
+from stoker.device import on_device
 
 
 class Rotation(NamedTuple):
@@ -54,9 +55,8 @@ def _frequencies(positions: Tensor, settings: ModelSettings) -> Tensor:
     if scaling == "linear":
         return plain / factor
     if scaling == "longrope":
-        short, long = map(
-            pairs.new_tensor, (settings.rope_short_factors, settings.rope_long_factors)
-        )
+        factors = settings.rope_short_factors, settings.rope_long_factors
+        short, long = (on_device(each or (), pairs.device) for each in factors)
         return plain / torch.where(positions.max() >= context, long, short)
 
     # High frequencies are left alone, and low ones are interpolated.

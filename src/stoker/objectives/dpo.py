@@ -100,7 +100,7 @@ class PreferenceTuning(Tuning):
                 "reference": self.reference.values[store.fingerprint][numbers],
                 "sft_scale": sft_scale,
             }
-            micro_batch = packing.micro_batch(groups, collate, seq_len)
+            micro_batch = packing.micro_batch(groups, collate, seq_len, may_share=True)
             micro_batches.append(collate.with_extras(micro_batch, extras))
         return Batch(micro_batches, pairs.tokens)
 

@@ -196,7 +196,8 @@ class GroupPolicyOptimization(Tuning):
             "sampled": np.array([p for each in trained for p in each.sample.log_probs], np.float32),
             "weight": np.array(lengths.sum() * stands_for, np.float32),
         }
-        micro_batch = packing.micro_batch(groups, self.collate, self.settings.train.seq_len)
+        seq_len = self.settings.train.seq_len
+        micro_batch = packing.micro_batch(groups, self.collate, seq_len, may_share=True)
         return self.collate.with_extras(micro_batch, extras)
 
     def _with_reference(self, reference: Decoder, micro_batch: MicroBatch) -> MicroBatch:

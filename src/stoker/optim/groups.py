@@ -48,6 +48,12 @@ class Optimizers:
                 if offloaded:
                     offload(optimizer)
                 self.optimizers.append(optimizer)
+        self.offloaded = offloaded
+        self._wait_for_offloading()
+
+    def _wait_for_offloading(self) -> None:
+        if self.offloaded and (device := next(iter(self.names)).device).type != "cpu":
+            torch.get_device_module(device).synchronize()
 
     def _optimizers_of(
         self, weights: list[Tensor], settings: OptimSettings, tied: bool, muon_dtype: torch.dtype
@@ -84,6 +90,7 @@ class Optimizers:
                     group["momentum"] = FIRST_MOMENTUM + ramp * (FINAL_MOMENTUM - FIRST_MOMENTUM)
             optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
             optimizer.step()
+        self._wait_for_offloading()
 
     def state_dict(self) -> dict[str, Tensor]:
         """The live tensors, by parameter name, so that no layout shows in a checkpoint."""

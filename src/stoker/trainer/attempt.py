@@ -1,10 +1,10 @@
-"""Building the model and running the loop, and what to try instead if that fails early."""
+"""Building the model and running the loop, and what to try instead if that fails."""
 
 import contextlib
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from stoker import console
+from stoker import console, torch_compat
 from stoker.checkpoint.checkpoints import Checkpoint
 from stoker.config.settings import Settings
 from stoker.console import tr
@@ -13,8 +13,9 @@ from stoker.device import choose_compute
 from stoker.distributed.layout import Layout
 from stoker.distributed.world import World
 from stoker.doctor.logs.run_folder import LOG_VERSION
-from stoker.errors import RewardError, Stopped
+from stoker.errors import RewardError, StokerError, Stopped
 from stoker.kernels.switch import reference_kernels
+from stoker.model.overflow import Fp16Overflow, note_overflow
 from stoker.monitor.writers import RunLog
 from stoker.objectives import OBJECTIVES
 from stoker.objectives.objective import RunData
@@ -28,14 +29,19 @@ from stoker.trainer.monitoring import TrainerMonitor
 from stoker.trainer.progress import RunProgress
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.signals import StopRequest
-from stoker.trainer.startup_check import FastPathError, check_fast_path
+from stoker.trainer.startup_check import (
+    COMPILING_SECONDS,
+    FastPathError,
+    check_fast_path,
+    describe_failure,
+)
 from stoker.trainer.state import RunState
 
 FIRST_STEPS = 5  # An OOM within these steps is retried with settings that use less memory.
 
 
 class Attempt:
-    """A run with one micro-batch size, on either the fast path or the plain one."""
+    """A run with one micro-batch size, one precision, and either the fast path or the plain one."""
 
     def __init__(self, settings: Settings, data: RunData, run: RunFolder, world: World) -> None:
         self.settings, self.data, self.run, self.world = settings, data, run, world
@@ -128,23 +134,56 @@ class Attempt:
 
     def fall_back(self, error: Exception) -> Settings:
         """The settings to try next. Raises where nothing is left to try."""
-        settings, state = self.settings, self.state
-        if isinstance(error, FastPathError):
-            console.note(
-                tr(
-                    f"The fast path {error}. The run goes on with the plain one, more slowly.",
-                    f"快速路径{error}。改用普通路径继续训练，速度会慢一些。",
+        if isinstance(error, Fp16Overflow):
+            change = self._in_fp32()
+        elif isinstance(error, FastPathError):
+            change = self._slower_path(str(error))
+        elif is_out_of_memory(error):
+            change = self._with_less_memory()
+        elif torch_compat.is_compiler_error(error) and self.world.all_came(COMPILING_SECONDS):
+            change = self._slower_path(describe_failure(error))  # A later graph has failed.
+        else:
+            raise error
+        if self.state is not None:
+            self.state.saver.wait()
+        return self.settings.changed(change)
+
+    def _in_fp32(self) -> dict[str, Any]:
+        if not self.layout.compute.may_widen:
+            self.world.fail(
+                StokerError(
+                    "This model overflows in fp16, whatever the loss scale. Give "
+                    "--train.precision auto, which finds a precision that works."
                 )
             )
-            return settings.changed({"train.fast_path": False})
-        if not is_out_of_memory(error):
-            raise error
+        note_overflow()
+        return {"train.precision": "fp32"}
+
+    def _slower_path(self, problem: str) -> dict[str, Any]:
+        """The compiler goes first, so that its failure does not cost the fast kernels too."""
+        if self.layout.compute.compiled:
+            console.note(
+                tr(
+                    f"The compiled model {problem}. The run goes on without the compiler.",
+                    f"编译后的模型{problem}。改为不编译，继续训练。",
+                )
+            )
+            return {"train.compile": "never"}
+        console.note(
+            tr(
+                f"The fast path {problem}. The run goes on with the plain one, more slowly.",
+                f"快速路径{problem}。改用普通路径继续训练，速度会慢一些。",
+            )
+        )
+        return {"train.fast_path": False}
+
+    def _with_less_memory(self) -> dict[str, Any]:
+        settings, state = self.settings, self.state
         machine = Machine.of(self.layout.compute, self.world.size)
         is_early = state is not None and state.step <= self.first_step + FIRST_STEPS
         change = save_memory(settings, machine) if is_early else {}
         if state is None or not change or not self.world.all_came():
             raise memory_advice(settings, machine) from None
-        state.saver.wait()
         flags = " ".join(f"--{name} {value}".lower() for name, value in change.items())
         console.note(
             tr(
@@ -153,4 +192,4 @@ class Attempt:
             )
         )
         self.world.from_leader(lambda: self.run.write_settings(self.run.settings().changed(change)))
-        return settings.changed(change)
+        return change

@@ -1,5 +1,6 @@
 """The training loop, for every objective and every parallel layout."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from stoker.device import seed_device, start_reading
 from stoker.distributed.dtensor import local
 from stoker.distributed.layout import Layout
 from stoker.errors import RewardError
+from stoker.model.overflow import Fp16Overflow
 from stoker.monitor.guard import Verdict
 from stoker.monitor.writers import RunLog
 from stoker.objectives.objective import Objective
@@ -118,6 +120,10 @@ class Trainer:
         read = dict(zip(["grad_norm", *own_metrics], read_totals(), strict=True))
         row = {"tokens": state.tokens, "loss": read["loss"], "lr": optim.lr * factor, **read}
         row |= batch.metrics
+        # A lower loss scale can cure an overflow in the backward pass, but not in the forward pass.
+        unscalable = row["loss"] if scaler.overflow_is_expected else row["loss"] + row["grad_norm"]
+        if self.layout.compute.may_widen and not math.isfinite(unscalable):
+            raise Fp16Overflow
         verdict = self.monitor.judge(
             row["loss"], row["grad_norm"], lambda: self._replay(batch), self.log
         )

@@ -16,6 +16,7 @@ from stoker.distributed.dtensor import gathered, local
 from stoker.distributed.layout import Layout
 from stoker.kernels.switch import reference_kernels
 from stoker.model.decoder import Decoder
+from stoker.model.overflow import Fp16Overflow
 from stoker.objectives.objective import Objective
 from stoker.planner.fit import is_out_of_memory
 
@@ -55,16 +56,23 @@ def check_fast_path(
         layout.cast_weights()
         with layout.uncompiled(), reference_kernels():
             plain = _one_pass(model, objective, micro_batch, layout)
+        if layout.compute.precision == "fp16" and not all(map(math.isfinite, gathered(plain.loss))):
+            raise Fp16Overflow
+        if layout.compute.compiled:
+            console.say(
+                tr("Compiling the model, which may take a minute.", "正在编译模型，约需一分钟。")
+            )
         try:
             fast = _one_pass(model, objective, micro_batch, layout)
             if has_dropout and layout.compute.compiled:  # Training mode compiles another graph.
                 _one_pass(model.train(), objective, micro_batch, layout)
             problem, error = _compare(fast, plain, "fp8" if train.fp8 else layout.compute.precision)
+            if layout.compiled_blocks and not layout.compiled_blocks.graphs:
+                problem = tr("was not traced by the compiler", "未被编译器捕获")
         except Exception as failure:
             if is_out_of_memory(failure):
                 raise
-            cause = textwrap.shorten(f"{type(failure).__name__}: {failure}", 300)
-            problem = tr(f"failed to compile or run ({cause})", f"编译或运行失败（{cause}）")
+            problem = describe_failure(failure)
             if layout.communicates_in_passes:
                 # Ranks that did not fail would be waiting for this one inside the pass.
                 if layout.world.all_came(COMPILING_SECONDS):
@@ -73,12 +81,20 @@ def check_fast_path(
     if problems := [each for each in gathered(problem) if each]:
         raise FastPathError(problems[0])
     if math.isfinite(error):
-        console.say(
-            tr(
-                f"Check  the fast path gives the plain path's gradients, within {error:.1%}",
-                f"自检   快速路径与普通路径的梯度一致，误差不超过 {error:.1%}",
-            )
+        line = tr(
+            f"Check  the fast path gives the plain path's gradients, within {error:.1%}",
+            f"自检   快速路径与普通路径的梯度一致，误差不超过 {error:.1%}",
         )
+        if layout.compute.compiled:
+            line += tr("; it is compiled", "；已编译")
+        elif layout.compute.device.type == "cuda":
+            line += tr("; it is not compiled", "；未编译")
+        console.say(line)
+
+
+def describe_failure(failure: Exception) -> str:
+    cause = textwrap.shorten(f"{type(failure).__name__}: {failure}", 300)
+    return tr(f"failed to compile or run ({cause})", f"编译或运行失败（{cause}）")
 
 
 @contextlib.contextmanager

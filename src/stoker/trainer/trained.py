@@ -1,7 +1,8 @@
 """Opening a trained model, from a run, one of its checkpoints, or a model folder."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,11 +24,14 @@ from stoker.convert.native import is_native, read_native_settings, read_native_w
 from stoker.convert.peft_reading import ADAPTER_CONFIG, Adapters
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.data.tokenizer.opening import ADDING_A_VOCABULARY, holds_tokenizer
+from stoker.device import Compute
 from stoker.errors import StokerError
 from stoker.model.decoder import Decoder, allocate, blank_decoder
 from stoker.model.loading import Weights, load_weights
 from stoker.model.lora import add_adapters, merged_weights
 from stoker.model.new_tokens import with_new_tokens
+from stoker.model.overflow import widen_on_overflow
+from stoker.model.precision import for_inference
 from stoker.trainer.run_folder import RunFolder
 
 
@@ -72,6 +76,15 @@ class Trained:
         )
         new_ids = range(before.vocab_size, after.vocab_size)
         load_weights(model, with_new_tokens(self.weights(), model.settings.vocab_size, new_ids))
+
+    def for_inference(self, compute: Compute) -> Decoder:
+        """Each weight goes straight to the device, so the host never holds the whole model."""
+        model = allocate(blank_decoder(self.settings).to(compute.dtype), compute.device)
+        load_weights(model, self.weights())
+        for_inference(model.eval(), compute.device, compute.dtype)
+        if compute.precision == "fp16":
+            widen_on_overflow(model)
+        return model
 
     @functools.cached_property
     def model(self) -> Decoder:
@@ -145,7 +158,7 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) ->
 
     def weights() -> Weights:
         if settings.lora.rank:
-            return merged_weights(with_adapters(settings, checkpoint))
+            return _merged_weights(settings, checkpoint)
         stored = each_tensor(checkpoint.path, "model.")
         return ((name.removeprefix("model."), tensor) for name, tensor in stored)
 
@@ -155,11 +168,37 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) ->
 
 def with_adapters(settings: Settings, checkpoint: Checkpoint) -> Decoder:
     """The model of a LoRA run as it trains, whole and on the CPU."""
-    model = allocate(
-        add_adapters(blank_decoder(settings.model), settings.lora), torch.device("cpu")
-    )
+    model, load_part = _blank_with_adapters(settings, checkpoint)
+    allocate(model, torch.device("cpu"))
+    load_part("")
+    return model
+
+
+def _merged_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
+    """Of a LoRA run, with one module in memory at a time."""
+    model, load_part = _blank_with_adapters(settings, checkpoint)
+
+    @contextlib.contextmanager
+    def holding(name: str) -> Iterator[None]:
+        module = model.get_submodule(name).to_empty(device="cpu")
+        load_part(name)
+        yield
+        module.to_empty(device="meta")
+
+    return merged_weights(model, holding)
+
+
+def _blank_with_adapters(
+    settings: Settings, checkpoint: Checkpoint
+) -> tuple[Decoder, Callable[[str], None]]:
+    """The model on the meta device, and a function that loads the submodule of that name."""
+    model = add_adapters(blank_decoder(settings.model), settings.lora)
     checkpoints = Checkpoints(checkpoint.path.parent)
     checkpoints.has_frozen()
-    checkpoints.frozen.load_into(model_tensors(model, trained=False))
-    checkpoint.load_into(model_tensors(model, trained=True))
-    return model
+    load_frozen, load_trained = checkpoints.frozen.loader(), checkpoint.loader()
+
+    def load_part(name: str) -> None:
+        load_frozen(model_tensors(model, trained=False, within=name))
+        load_trained(model_tensors(model, trained=True, within=name))
+
+    return model, load_part

@@ -1,5 +1,6 @@
 """Periodic validation: the loss on held-out text, any benchmarks, and a generated sample."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from stoker.console import tr
 from stoker.distributed.layout import Layout
 from stoker.evaluation.multiple_choice import Benchmark
 from stoker.inference.generate import generate
-from stoker.inference.sampling import Sampling
+from stoker.inference.sampling import NonFiniteLogits, Sampling
 from stoker.model.decoder import Decoder
 from stoker.monitor.writers import RunLog
 from stoker.objectives.loss import Score
@@ -89,9 +90,10 @@ class Validation:
         length = self.settings.log.sample_tokens
         text, prompt, stop_ids = self.objective.sample_prompt()
         # No stop tokens: a rank that finished early would hang the others' collectives.
-        with layout.evaluating(model):
-            made = generate(model, [prompt], length, Sampling(seed=step), (), tokenizer.vocab_size)
-            tokens = [token for _, token in made]
+        made = generate(model, [prompt], length, Sampling(seed=step), (), tokenizer.vocab_size)
+        tokens: list[int] = []
+        with layout.evaluating(model), contextlib.suppress(NonFiniteLogits):
+            tokens.extend(token for _, token in made)
         return text + tokenizer.decode(
             list(itertools.takewhile(lambda t: t not in stop_ids, tokens))
         )

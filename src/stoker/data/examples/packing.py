@@ -64,9 +64,16 @@ def own_parts(lengths: np.ndarray, capacity: int, collate: Collator, pack: bool)
 
 
 def micro_batch(
-    groups: Sequence[Group], collate: Collator, seq_len: int, length: int | None = None
+    groups: Sequence[Group],
+    collate: Collator,
+    seq_len: int,
+    length: int | None = None,
+    may_share: bool = False,
 ) -> MicroBatch:
-    """Its targets are in the order of the examples. A group's shared prefix is computed once."""
+    """Its targets are in the order of the examples. A group's shared prefix is computed once.
+
+    `may_share` says that the run's other micro-batches have shared prefixes, if this one has none.
+    """
     groups = list(groups) or [[_FILLER]]
     padding = -sum(map(packed_length, groups)) % (length or collate.token_multiple)
     for start in range(0, padding, seq_len):  # Pad with dummy examples that are masked out.
@@ -90,7 +97,8 @@ def micro_batch(
         positions=np.concatenate([np.arange(length) for length in lengths])[is_stored],
         documents=Documents.of_lengths(lengths, seq_len),
     )
-    if is_stored.all():
+    # One compiled graph then serves both kinds.
+    if is_stored.all() and not (may_share and collate.fixed_shapes):
         return whole
     spread = (is_stored.cumsum() - 1)[sources]
     indices = collate.tensor(spread), collate.tensor(np.flatnonzero(is_stored))
