@@ -16,7 +16,7 @@ CONDA_ENV := micromamba create -q -y -c conda-forge
 # From the checkout. Runs are also passed to and from the interpreter of .venv.
 TEST_VERBS := PYTHONPATH=$(CURDIR)/src STOKER_OTHER_PYTHON=$(CURDIR)/$(BIN)/python
 
-.PHONY: setup demo test test-oldest test-newest test-all gpu-check lint lock
+.PHONY: setup demo test test-cuda test-oldest test-newest test-all gpu-check lint lock
 
 setup: $(READY)
 
@@ -37,6 +37,13 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+# The stand-in changes PyTorch for good, so each card has a process of its own.
+CUDA_TESTS ?= not slow
+test-cuda: $(READY)
+	$(MAKE) -j 2 --output-sync test-cuda-bf16 test-cuda-fp16
+test-cuda-%:
+	STOKER_STANDIN=$* $(BIN)/python -m pytest tests/standin -m "$(CUDA_TESTS)"
 
 # Python and every dependency at their lower bounds.
 $(OLDEST)/.ready: pyproject.toml | $(READY)
@@ -60,6 +67,7 @@ test-oldest test-newest:
 
 # The GGUF tests run llama.cpp and Ollama, and skip where those are missing.
 test-all: $(READY)
+	$(MAKE) test-cuda CUDA_TESTS=
 	@if command -v micromamba >/dev/null; then $(MAKE) test-oldest test-newest; \
 	else echo "Without micromamba, the oldest and newest versions are not tested."; fi
 	@if [ -z "$$STOKER_LLAMA_CPP" ] && ! command -v llama-perplexity >/dev/null \

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from standin.tensors import OnGpu, is_pinned
-from support import train_words
+from support import slow, train_words
 
 import stoker as package
 from benchmarks.gpu.checks import LORA, ON_CPU, PACKED
@@ -42,14 +42,13 @@ def steps(gpu, monkeypatch):
     ("verb", "changes", "graphs"),
     [
         ("train", {"train.micro_batch_size": 4}, 1),
-        ("train", PACKED | CHECKPOINTED, 1),
+        slow("train", PACKED | CHECKPOINTED, 1),
         # A frozen embedding spares the first block its input's gradient, which is a second graph.
-        ("finetune", LORA | {"lora.token_ids": [1, 2]}, 2),
-        ("finetune", LORA | {"lora.quantize": "nf4"}, 2),
-        ("dpo", LORA, 2),
+        ("finetune", LORA | {"lora.quantize": "nf4", "lora.token_ids": [1, 2]}, 2),
+        slow("dpo", LORA, 2),
         ("grpo", LORA | {"grpo.reward": "regex:[a-m]"}, 2),
     ],
-    ids=["train", "packed", "lora", "qlora", "dpo", "grpo"],
+    ids=["train", "packed", "qlora", "dpo", "grpo"],
 )
 def test_a_step_waits_once_on_fast_compiled_kernels(
     card, runs, base, gpu, steps, verb, changes, graphs

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import slow
 from torch.testing import assert_close
 
 from benchmarks.gpu import checks
@@ -24,7 +25,9 @@ def test_every_verb(card, tmp_path, monkeypatch):
     checks.every_verb(tmp_path, "cuda")
 
 
-@pytest.mark.parametrize("name", ["packed", "attention", "mixture", "idle-experts", "offload"])
+@pytest.mark.parametrize(
+    "name", ["attention", "idle-experts", "mixture", *map(slow, ["packed", "gpt2", "offload"])]
+)
 def test_the_checks_for_a_real_gpu(name, tmp_path):
     checks.CHECKS[name](tmp_path, "cuda")
 
