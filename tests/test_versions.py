@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,12 +84,19 @@ def test_compiled_blocks(train):
     assert "it is compiled" in output, output
 
 
-def test_two_sharded_ranks_train_as_one(train, corpus, run, tmp_path):
-    train(FP32)
-    words = train_words(corpus, tmp_path / "two", FP32 | {"parallel.shard": True})
-    torchrun = ["torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "stoker"]
-    assert_tuned(launch(sys.executable, *torchrun, *words))
-    assert_close(tmp_path / "two", run)
+def test_four_sharded_ranks_train_as_one(train, corpus, run, tmp_path):
+    """The vocabulary does not divide, and the start-up check has fewer micro-batches than stages."""
+    common = FP32 | {"tokenizer.vocab_size": 321, "train.steps": 4}
+    train(common)
+    commands = [
+        train_words(corpus, tmp_path / axis, common | {"parallel.shard": True, axis: 2})
+        for axis in ("parallel.tensor", "parallel.pipeline")
+    ]
+    torchrun = ["torch.distributed.run", "--standalone", "--nproc-per-node=4"]
+    job = Path(__file__).with_name("distributed") / "jobs.py"
+    assert_tuned(launch(sys.executable, *torchrun, job, json.dumps(commands)))
+    for axis in "parallel.tensor", "parallel.pipeline":
+        assert curves(tmp_path / axis, "loss") == pytest.approx(curves(run, "loss"), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def _takes(function: Callable[..., Any] | None, keyword: str) -> bool:
 # Flash attention over packed documents, from 2.10.
 varlen_attn: Any = None
 with contextlib.suppress(ImportError):
-    from torch.nn.attention.varlen import varlen_attn  # type: ignore[no-redef]
+    from torch.nn.attention.varlen import varlen_attn
 VARLEN_HAS_WINDOW = _takes(varlen_attn, "window_size")  # from 2.11
 VARLEN_HAS_GQA = _takes(varlen_attn, "enable_gqa")  # from 2.12
 

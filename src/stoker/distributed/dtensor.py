@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from stoker import torch_compat
 
@@ -68,9 +68,29 @@ def part_of(values: Tensor, like: Tensor) -> Tensor:
     """This rank's shard of `values`, sharded as `like` is. Needs no communication."""
     if not isinstance(like, DTensor):
         return values
-    return distribute_tensor(
-        values, like.device_mesh, like.placements, src_data_rank=None
-    ).to_local()
+    # By hand, since older versions of `distribute_tensor` cut an uneven strided shard wrongly.
+    mesh = like.device_mesh
+    for axis, placement in sorted(enumerate(like.placements), key=lambda p: _is_strided(p[1])):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            size = -(-values.size(dim) // mesh.size(axis))
+            start = mesh.get_local_rank(axis) * size
+            values = values[(slice(None),) * dim + (slice(start, start + size),)]
+    return values
+
+
+def _is_strided(placement: Any) -> bool:
+    """FSDP's shard of a dimension that another axis has cut first."""
+    return hasattr(placement, "split_factor")
+
+
+def whole_stack(parts: Tensor, like: Tensor) -> Tensor:
+    """All-gathers a stack of this rank's shards, each of a tensor that is placed as `like` is."""
+    if not isinstance(like, DTensor):
+        return parts
+    tensors = [placed_like(part, like) for part in parts]
+    if any(map(_is_strided, like.placements)):  # Older versions cannot stack these.
+        return torch.stack(list(map(whole, tensors)))
+    return whole(torch.stack(tensors))
 
 
 def placed_like(part: Tensor, like: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ them get its result, so validation and generation need not know of the pipeline.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from stoker import torch_compat
 from stoker.config.presets import active_parameter_count, table_parameter_count
@@ -123,24 +123,32 @@ class Pipeline:
         """Forward and backward. Only the last stage calls `loss_of`."""
         lengths = [-(-each.tokens.numel() // self.context_size) for each in micro_batches]
         longest = -(-max(lengths) // LENGTH_MULTIPLE) * LENGTH_MULTIPLE
-        upcoming: Iterator[tuple[MicroBatch, int]] = zip(micro_batches, lengths, strict=True)
+        upcoming = zip(micro_batches, lengths, strict=True)
 
         def one_pass(received: Tensor) -> Tensor:
-            micro_batch, length = next(upcoming)
+            micro_batch, length = next(upcoming, (None, 0))
+            if micro_batch is None:
+                return self._empty_pass(received, longest)
             self._received = None if self.is_first else received[:, :length]
             if self.is_last:
                 return loss_of(micro_batch)[None]
             tokens, _, _, positions, documents, _ = to_device(micro_batch)
             return F.pad(self.model(tokens, positions, documents), (0, 0, 0, longest - length))
 
-        schedule, module = self._schedule(len(micro_batches), longest)
+        count = max(len(micro_batches), self.stages)  # The schedule needs one for each stage.
+        schedule, module = self._schedule(count, longest)
         module.forward, self._is_scheduled = one_pass, True
         # Every stage has the micro-batches already, so the schedule is given only a place for each.
-        places = torch.zeros(len(micro_batches), device=self.model.head.weight.device)
+        places = torch.zeros(count, device=self.model.head.weight.device)
         try:
             torch_compat.step_without_outputs(schedule, *[places] * self.is_first, target=places)
         finally:
             self._is_scheduled = False
+
+    def _empty_pass(self, received: Tensor, length: int) -> Tensor:
+        """Fills a place in the schedule, and touches no weight."""
+        message = self._blank(1, length).zero_().requires_grad_() if self.is_first else received
+        return message.float().sum()[None] * 0 if self.is_last else message * 0
 
     def _new_schedule(self, count: int, length: int) -> tuple[Any, Any]:
         device = self.model.head.weight.device
@@ -152,9 +160,8 @@ class Pipeline:
         stage = PipelineStage(
             module := nn.Module(), self.stage, self.stages, device, first, last, group=self.group
         )
-        # With fewer micro-batches than stages there is nothing to interleave.
-        kind = Schedule1F1B if count >= self.stages else ScheduleGPipe
-        return kind(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False), module
+        schedule = Schedule1F1B(stage, count, lambda loss, _: loss.sum(), scale_grads=False)
+        return schedule, module
 
     @torch.no_grad()
     def sum_tied_gradients(self) -> None:

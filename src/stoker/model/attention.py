@@ -48,7 +48,7 @@ class Attention(nn.Module):
         if self.query_scale != 1:
             query = query * self.query_scale
         if rotation is not None:
-            query, key = rotation(query), rotation(key)
+            query, key = rotation.rotate(query), rotation.rotate(key)
         if kv_cache is not None:
             key, value = kv_cache.extend(key, value)
         dropout = self.dropout if self.training else 0.0

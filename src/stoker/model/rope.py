@@ -16,10 +16,10 @@ class Rotation(NamedTuple):
     cos: Tensor
     signed_sin: Tensor
 
-    def __call__(self, heads: Tensor) -> Tensor:
+    def rotate(self, heads: Tensor) -> Tensor:
         """Value i of a head pairs with value i + size/2, as in the Hugging Face classes."""
         if (size := self.cos.size(-1)) < heads.size(-1):
-            return torch.cat([self(heads[..., :size]), heads[..., size:]], dim=-1)
+            return torch.cat([self.rotate(heads[..., :size]), heads[..., size:]], dim=-1)
         swapped = heads.roll(heads.size(-1) // 2, dims=-1)
         return torch.addcmul(heads * self.cos, swapped, self.signed_sin).to(heads.dtype)
 

@@ -18,7 +18,7 @@ from stoker.distributed.dtensor import (
     redistributed_like,
     stage_group,
     stage_rank_and_size,
-    whole,
+    whole_stack,
     with_whole_matrices,
 )
 
@@ -92,9 +92,7 @@ class Muon(torch.optim.Optimizer):
         rank, ranks = stage_rank_and_size()
         own = None
         for owner, weights in enumerate(buckets):
-            directions = self._directions(weights, group["momentum"])
-            if local(weights[0]) is not weights[0]:
-                directions = whole(torch.stack([placed_like(d, weights[0]) for d in directions]))
+            directions = whole_stack(self._directions(weights, group["momentum"]), weights[0])
             if owner == rank:
                 own = directions
         if own is not None:
@@ -123,8 +121,7 @@ class Muon(torch.optim.Optimizer):
         self._apply([weight], torch.cat(parts).contiguous()[None], own_part, group)
 
     def _directions(self, weights: list[Any], momentum: float) -> Tensor:
-        """Updates the momentum, and returns this rank's shards of the Nesterov directions, "
-        "stacked."""
+        """Updates the momentum, and returns this rank's shards of the Nesterov directions."""
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
