@@ -85,7 +85,7 @@ def test_compiled_blocks(train):
 
 
 def test_four_sharded_ranks_train_as_one(train, corpus, run, tmp_path):
-    """The vocabulary does not divide, and the start-up check has fewer micro-batches than stages."""
+    """The vocabulary does not divide, and the check has fewer micro-batches than stages."""
     common = FP32 | {"tokenizer.vocab_size": 321, "train.steps": 4}
     train(common)
     commands = [

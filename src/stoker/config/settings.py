@@ -58,7 +58,7 @@ class DataSettings:
         False, "Read special tokens' spellings as tokens, for text that is already templated."
     )
     reader_version: int = setting(
-        2, "1 chooses files, columns and turns as release 0.1 did.", at_least=1, at_most=2
+        3, "How files become tokens. A stored run keeps its own: 1 or 2.", at_least=1, at_most=3
     )
     skip_broken: bool = setting(False, "Skip and count lines that cannot be read.")
     cache: str | None = setting(None, "Folder for tokenised text; stoker-cache beside --out.")
