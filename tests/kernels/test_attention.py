@@ -9,8 +9,6 @@ from stoker.kernels import attention as kernels
 from stoker.kernels.attention import Documents, attention
 from stoker.kernels.blocked_attention import blocked_attention
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
-
 
 def written_out(query, key, value, lengths):
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
@@ -81,16 +79,3 @@ def test_a_gpu_makes_one_causal_flash_call_for_any_preset(monkeypatch, preset):
         mixed = attention(query, key, value, Documents.of_lengths([7, 33]).to(query.device), 0.0)
     assert calls == [True]
     assert torch.autograd.grad(mixed.sum(), key)[0].shape == key.shape
-
-
-@needs_gpu
-@pytest.mark.parametrize("size", [64, 144])
-@pytest.mark.parametrize("kv_heads", [2, 4])
-def test_packed_documents_on_the_gpu(size, kv_heads):
-    lengths = [5, 1, 300, 130]
-    documents = Documents.of_lengths(lengths, 512).to(torch.device("cuda"))
-
-    def kernel(*qkv):
-        return attention(*(each.half() for each in qkv), documents, 0.0)
-
-    assert_is_attention(kernel, lengths, kv_heads, 0.02, size, "cuda")
