@@ -3,7 +3,7 @@
 import json
 import math
 import string
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -12,6 +12,19 @@ from stoker.errors import StokerError
 
 class BadRow(Exception):
     """One row cannot be used. The message says why."""
+
+
+class Joined(str):
+    """A text that remembers its parts, so that the longest column gives way when it is cut."""
+
+    parts: tuple[str, ...]
+
+    @classmethod
+    def of(cls, parts: Iterable[str], separator: str = "") -> "Joined":
+        flat = [text for part in parts for text in (separator, *getattr(part, "parts", [part]))]
+        joined = cls("".join(flat[1:]))
+        joined.parts = tuple(filter(None, flat[1:]))
+        return joined
 
 
 class ColumnTemplate:
@@ -36,15 +49,20 @@ class ColumnTemplate:
 
     def value(self, values: Mapping[str, Any]) -> Any:
         """A column's value as it is, which may be a list of turns; or the template, filled."""
-        return values.get(self.columns[0]) if self.is_one_column else self.fill(values)
+        return values.get(self.columns[0]) if self.is_one_column else Joined.of(self._texts(values))
 
     def fill(self, values: Mapping[str, Any]) -> str:
         """Empty if all its columns are, so that such a row is counted as empty."""
+        return "".join(self._texts(values))
+
+    def _texts(self, values: Mapping[str, Any]) -> list[str]:
         write = as_text if self.is_one_column else _as_part
         texts = {name: write(values[name]) for name in self.columns}
         if not (self.is_one_column or any(text.strip() for text in texts.values())):
-            return ""
-        return "".join(literal + (texts[name] if name else "") for literal, name in self._parts)
+            return []
+        return [
+            text for literal, name in self._parts for text in (literal, texts.get(name or "", ""))
+        ]
 
 
 def _as_part(value: Any) -> str:

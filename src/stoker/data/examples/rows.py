@@ -12,6 +12,7 @@ from stoker.data.account import Account
 from stoker.data.column_template import BadRow, ColumnTemplate
 from stoker.data.examples import shapes
 from stoker.data.examples.shapes import Shapes, WrongKindOfData
+from stoker.data.examples.template_kwargs import KWARGS_COLUMNS, with_row_kwargs
 from stoker.data.examples.turns import Turn, holds_something, looks_like_turns
 from stoker.data.pretrain.documents import refuse_unless_skipping
 from stoker.data.readers import Columns, Record, is_plain_text, read_records
@@ -114,6 +115,9 @@ def _row(file: Path, record: Record, known: Shapes, account: Account) -> Row:
         raise BadRow(record.problem)
     found, others = record.columns
     turns, left, fields, rejected, columns = known.turns(record.values, others)
+    if known.reads_template_kwargs:
+        turns, rejected = (list(with_row_kwargs(side, record.values)) for side in (turns, rejected))
+        left = {column: value for column, value in left.items() if column not in KWARGS_COLUMNS}
     used = [name for column, name in found.items() if column not in left]
     unused = [found[column] for column, value in left.items() if holds_something(value)]
     account.add_columns(used, [*others, *unused, *(f"{used[0]}.{field}" for field in fields)])

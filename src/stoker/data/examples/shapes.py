@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stoker.config.settings import DataSettings
-from stoker.data.column_template import BadRow, ColumnTemplate, as_text
+from stoker.data.column_template import BadRow, ColumnTemplate, Joined, as_text
 from stoker.data.examples import version_1
+from stoker.data.examples.template_kwargs import KWARGS_COLUMNS
 from stoker.data.examples.turns import (
     Turn,
     as_flag,
@@ -104,6 +106,9 @@ class Shapes:
             raise StokerError(f"data.source and data.target are both {source!r}.")
         self.source, self.target = ColumnTemplate(source), ColumnTemplate(target)
         self.columns = self._columns()
+        self.reads_template_kwargs = data.reader_version >= 3 and data.format != "pairs"
+        if self.reads_template_kwargs:
+            self.columns = replace(self.columns, optional=[*self.columns.optional, *KWARGS_COLUMNS])
 
     def _columns(self) -> Columns:
         is_chat = self.data.format != "pairs"
@@ -179,7 +184,7 @@ class Shapes:
             elif column in left and _is_text(left[column]) and not self.is_version_1:
                 part = as_text(left.pop(column))
                 parts.append("" if part.strip() in source else part)  # A prompt may quote it.
-        return self._exchange("\n\n".join(filter(str.strip, parts)), target, unused)
+        return self._exchange(Joined.of(filter(str.strip, parts), "\n\n"), target, unused)
 
     def _exchange(self, source: Any, target: Any, unused: list[str]) -> list[Turn]:
         """Either side may be a list of messages, as TRL has them."""

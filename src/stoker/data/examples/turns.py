@@ -33,6 +33,7 @@ class Turn(NamedTuple):
     reasoning: str = ""
     trained: bool = True
     extra: Mapping[str, str] = {}  # which call a tool's result answers
+    template_kwargs: Mapping[str, Any] = {}  # its row's, such as `enable_thinking`
 
     @property
     def is_answer(self) -> bool:
