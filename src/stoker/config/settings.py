@@ -5,7 +5,7 @@ from dataclasses import Field, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from stoker.model.families import FAMILIES
-from stoker.model.families.family import is_nth
+from stoker.model.families.family import is_marked
 
 # The default of a setting that follows from others. `trainer.resolve` fills every one in before
 # anything is built, so the rest of the code sees the annotated type.
@@ -133,8 +133,12 @@ class ModelSettings:
         None, "The part of each head that RoPE turns; all of it.", above=0, at_most=1
     )
     no_rope_every: int | None = setting(None, "Every nth block has no positions.", at_least=0)
+    no_rope_layers: list[int] | None = setting(None, "Nor have these, counting from 0.", at_least=0)
     sliding_window: int | None = setting(None, "Attend to only so many latest tokens.", at_least=0)
     full_attention_every: int | None = setting(None, "Every nth block has no window.", at_least=0)
+    full_attention_layers: list[int] | None = setting(
+        None, "Nor have these, counting from 0.", at_least=0
+    )
     window_rope_base: float | None = setting(
         None, "Blocks with a window have this RoPE base, and no stretch.", above=1
     )
@@ -166,7 +170,11 @@ class ModelSettings:
         return int(self.head_size * (self.rope_fraction or 1))
 
     def window_of(self, layer: int) -> int | None:
-        return None if is_nth(layer, self.full_attention_every) else self.sliding_window or None
+        is_full = is_marked(layer, self.full_attention_every, self.full_attention_layers)
+        return None if is_full else self.sliding_window or None
+
+    def has_rope(self, layer: int) -> bool:
+        return not is_marked(layer, self.no_rope_every, self.no_rope_layers)
 
 
 Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
@@ -187,7 +195,7 @@ class LoraSettings:
     )
     token_ids: list[int] | None = setting(
         None,
-        "Rows of embedding and head that train too; those of tokenizer.add_tokens.",
+        "Rows of embedding and head that train too; new tokens, and those the base never learned.",
         at_least=0,
     )
 

@@ -1,7 +1,6 @@
 """Our model settings as a Hugging Face config.json, and back."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,27 +15,25 @@ from stoker.model.families.family import OPTIONAL_SETTINGS, Family, Unsupported
 # By `model_type`. PanGu-α has none of its own.
 ARCHES = {family.model_type: arch for arch, family in FAMILIES.items() if arch != "pangu"}
 IMPORTABLE = {model_type: FAMILIES[arch] for model_type, arch in ARCHES.items()}
-TEXT_MODELS = {"gemma3": "gemma3_text"}  # Of these only the language model is read.
+# Other values of `model_type` that a family reads. Of a Gemma 3 only the language model is read.
+_RELATIVES = {"gemma3": "gemma3_text", "ministral": "mistral"}
 OTHER_WAYS = (
     "The doctor (`stoker doctor SCRIPT.py`), stoker.Monitor and the callbacks for Lightning and "
     "the Trainer work with any model."
 )
-# Options that change what a class computes, each with the one value that we reproduce.
-_FIXED_OPTIONS = {
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-    "use_sliding_window": False,
-    "quantization_config": None,
-    "partial_rotary_factor": 1.0,
-    "attention_factor": None,
-    "mscale": None,
-    "mscale_all_dim": None,
-    "truncate": True,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "use_bidirectional_attention": False,
-}
+# Fields that change no logit: they concern tokens, training, or what a call returns.
+_HARMLESS_FIELDS = (
+    *("model_type", "architectures", "transformers_version", "_name_or_path", "dtype"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type"),
+    *("use_cache", "return_dict", "output_attentions", "output_hidden_states"),
+    *("initializer_range", "pretraining_tp", "chunk_size_feed_forward"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+    "_sliding_window_pattern",
+)
+# Transformers ignores a field that the config's class does not define, except for these.
+_UNDECLARED_DEFAULTS = {"is_causal": True, "per_layer_config": {}}
+# Options within `rope_parameters`, each with the one value that we reproduce.
+_ROPE_DEFAULTS = {"partial_rotary_factor": 1.0, "attention_factor": None, "truncate": True}
 _ROPE_CONTEXT = {"rope_context": "original_max_position_embeddings"}
 _ROPE_KEYS: dict[str, dict[str, str]] = {
     "default": {},
@@ -123,6 +120,8 @@ def to_hf_config(model: ModelSettings, family: Family) -> dict[str, Any]:
 def reading_model(source: str) -> Iterator[None]:
     try:
         yield
+    except StokerError:
+        raise
     except Exception as error:  # Hub, file and config errors share no base class.
         raise StokerError(
             f"No model could be loaded from {source}: {str(error).strip().splitlines()[0]}\n"
@@ -130,64 +129,96 @@ def reading_model(source: str) -> Iterator[None]:
         ) from None
 
 
-def read_hf_settings(source: str) -> ModelSettings:
-    """From a folder or a hub name."""
+def quantized_error(source: str, evidence: str) -> StokerError:
+    return StokerError(
+        f"{source} is quantised ({evidence}), and Stoker reads only unquantised weights. Give the "
+        "model that it was made from; --lora.quantize nf4 trains that in 4 bits."
+    )
+
+
+def read_hf_config(source: str) -> Any:
+    """Transformers' config object, from a folder or a hub name."""
     local = hub.local_files_only(source)
     from transformers import AutoConfig, PreTrainedConfig
 
     with reading_model(source):
         written = PreTrainedConfig.get_config_dict(source, local_files_only=local)[0]
     # Judged first, since Transformers would ask to run the code of a model that it does not know.
-    if written and (model_type := written.get("model_type")) not in (*IMPORTABLE, *TEXT_MODELS):
+    if written and (model_type := written.get("model_type")) not in (*IMPORTABLE, *_RELATIVES):
         raise StokerError(
             f"{source} is a {model_type} model, and Stoker trains {', '.join(ARCHES.values())}. "
             + OTHER_WAYS
         )
+    for part in written, written.get("text_config") or {}:
+        if part.get("quantization_config"):
+            raise quantized_error(source, "its config.json has a quantization_config")
     with reading_model(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=local)
-    if config.model_type not in TEXT_MODELS:
-        return from_hf_config(config.to_dict(), source)
-    console.note(
-        tr(
-            f"Only the language model of {source} is read, and not its vision tower.",
-            f"只读取 {source} 的语言模型，不读取视觉部分。",
+        return AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=local)
+
+
+def read_hf_settings(source: str) -> ModelSettings:
+    config = read_hf_config(source)
+    if config.get_text_config() is not config:
+        console.note(
+            tr(
+                f"Only the language model of {source} is read, and not its vision tower.",
+                f"只读取 {source} 的语言模型，不读取视觉部分。",
+            )
         )
-    )
-    stored_as = {"quantization_config": written.get("quantization_config")}
-    return from_hf_config(config.text_config.to_dict() | stored_as, source)
+    return from_hf_config(config, source)
 
 
-def from_hf_config(config: dict[str, Any], source: str) -> ModelSettings:
-    """`config` has every default filled in, as `AutoConfig.to_dict` gives it."""
-    family, refused = IMPORTABLE[model_type := config["model_type"]], []
+def from_hf_config(whole: Any, source: str) -> ModelSettings:
+    """`whole` is Transformers' config object, which has worked out defaults and old spellings."""
+    text = whole.get_text_config()
+    config = text.to_dict() | {"tie_word_embeddings": bool(whole.tie_word_embeddings)}
+    model_type = _RELATIVES.get(text.model_type, text.model_type)
+    family = IMPORTABLE[model_type]
+    refused = _fields_not_understood(config, type(text)().to_dict(), family)
     try:
-        config = family.read_config(copy.deepcopy(config))
+        config = family.read_config(config)
     except Unsupported as error:
         refused.append(error.args[0])
-    config = config | (config.get("rope_parameters") or {})
-    keys = family.config_keys
-    values: dict[str, Any] = {ours: config.get(key) for ours, key in keys.items()}
-    refused += [
-        key
-        for key, value in _FIXED_OPTIONS.items()
-        if key not in keys.values() and config.get(key) not in (None, value)
-    ]
-    if not refused and "sliding_attention" in (config.get("layer_types") or ()):
-        refused.append("layer_types")
+    rope = config.get("rope_parameters") if "rope_base" in family.config_keys else None
+    config |= (rope := rope or {})
+    values: dict[str, Any] = {ours: config.get(key) for ours, key in family.config_keys.items()}
     if values["activation"] not in family.activations:
-        refused.append(keys["activation"])
-    scaling = config.get("rope_type", "default")
-    if scaling != "default" and scaling not in family.rope_scalings:
-        refused.append("rope_type")
-    if refused:
+        refused.append(family.config_keys["activation"])
+    if refused := refused + _rope_options_not_understood(rope):
         options = ", ".join(f"{key}={str(config[key])[:80]}" for key in refused)
         raise StokerError(f"{source} has {options}, which Stoker cannot reproduce. {OTHER_WAYS}")
 
     values["activation"] = family.activations[values["activation"]]
-    if "rope_base" in values:
+    if rope:
         values["rope_base"] = float(values["rope_base"])
-    if scaling != "default":
-        values |= {ours: config[k] for ours, k in _ROPE_KEYS[scaling].items() if config.get(k)}
-        factor = config.get("factor") or values["context"] / values["rope_context"]
+        values["head_size"] = config.get("head_dim")  # Even classes that do not define it obey it.
+    if (scaling := rope.get("rope_type", "default")) != "default":
+        values |= {ours: rope[key] for ours, key in _ROPE_KEYS[scaling].items() if rope.get(key)}
+        factor = rope.get("factor") or max(values["context"] / values["rope_context"], 1)
         values |= {"rope_scaling": scaling, "rope_factor": float(factor)}
     return complete_model(ModelSettings(arch=ARCHES[model_type], **values))
+
+
+def _fields_not_understood(
+    config: dict[str, Any], class_defaults: dict[str, Any], family: Family
+) -> list[str]:
+    """A field that we do not read must be harmless, or have its default value.
+
+    So an option that a later Transformers adds is refused where it is used, and never ignored.
+    """
+    known = {*family.config_keys.values(), *family.repeated_keys, *family.other_fields}
+    known |= {*_HARMLESS_FIELDS, "rope_parameters"}
+    return [
+        field
+        for field, default in (_UNDECLARED_DEFAULTS | class_defaults).items()
+        if field not in known and config.get(field) not in (None, default)
+    ]
+
+
+def _rope_options_not_understood(rope: dict[str, Any]) -> list[str]:
+    keys = [key for key, usual in _ROPE_DEFAULTS.items() if rope.get(key) not in (None, usual)]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):  # Either is ignored without the other.
+        keys += ["mscale", "mscale_all_dim"]
+    if rope.get("rope_type", "default") not in _ROPE_KEYS:
+        keys.append("rope_type")
+    return keys

@@ -11,15 +11,24 @@ import torch
 from torch import Tensor
 
 from stoker import files, hub
-from stoker.config.settings import ModelSettings
-from stoker.convert.huggingface_config import reading_model
-from stoker.errors import StokerError
-from stoker.model.decoder import Decoder, base_parameters, blank_decoder
-from stoker.model.families import FAMILIES
+from stoker.convert.huggingface_config import quantized_error, reading_model
+from stoker.model.decoder import Decoder, base_parameters
 from stoker.model.families.family import Family
 from stoker.model.loading import Weights
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+MODELOPT_CONFIG = "hf_quant_config.json"
+
+
+class LazyTensor(NamedTuple):
+    """What a file's header says of a tensor."""
+
+    shape: tuple[int, ...]
+    is_float: bool
+    read: Callable[[], Tensor]
+
+
+Tensors = Mapping[str, LazyTensor]
 
 
 class StoredTensor(NamedTuple):
@@ -62,49 +71,52 @@ def hf_tensors(model: Decoder, family: Family) -> Weights:
             yield name, (joined.T if transposed else joined).contiguous()
 
 
-def read_hf_weights(source: str, settings: ModelSettings) -> Weights:
-    """Under our names, one at a time."""
-    with reading_model(source):
-        readers = {
-            n: read for path in _weight_files(source) for n, read in open_weights(path).items()
-        }
-
-    def read(name: str) -> Tensor:
-        inner = name.split(".", 1)[1]
-        # The bare model, as the original GPT-2 is; or the language part of a larger one.
-        spellings = name, inner, f"language_model.{name}", f"model.language_model.{inner}"
-        if (found := next((each for each in spellings if each in readers), None)) is None:
-            raise StokerError(f"The weights in {source} have no tensor {name}.")
-        return readers[found]()
-
-    for stored in stored_tensors(blank_decoder(settings), FAMILIES[settings.arch]):
-        if "{}" in (name := stored.name):
-            tensor = torch.stack([read(name.format(n)) for n in range(stored.shape[0])])
-        else:
-            tensor = read(name).T if stored.transposed else read(name)
-        if tensor.shape != stored.shape:
-            raise StokerError(f"The shape of {name} in {source} does not fit its config.json.")
-        yield from stored.split(tensor.float() + stored.offset if stored.offset else tensor)
-
-
-def open_weights(path: str) -> Mapping[str, Callable[[], Tensor]]:
-    """A reader for each tensor of a file. Nothing that a pickle names is executed."""
-    if not path.endswith(".bin"):
-        file = safetensors.safe_open(path, "pt")
-        return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-    tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return {name: functools.partial(tensors.get, name) for name in tensors}
-
-
-def _weight_files(source: str) -> list[str]:
-    for name in WEIGHT_FILES:
-        index = hub.file_of(source, f"{name}.index.json")
-        names = (
-            sorted(set(files.read_json(Path(index))["weight_map"].values())) if index else [name]
+def open_weights(path: str) -> Tensors:
+    """The tensors of a file. Nothing that a pickle names is executed."""
+    if path.endswith(".bin"):
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return in_memory(tensors)
+    file = safetensors.safe_open(path, "pt")
+    headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return {
+        name: LazyTensor(
+            tuple(header.get_shape()),
+            header.get_dtype().startswith(("F", "BF")),
+            functools.partial(file.get_tensor, name),
         )
-        paths = [hub.file_of(source, each) for each in names]
-        if index and None in paths:
-            raise FileNotFoundError(f"{names[paths.index(None)]} is missing")
-        if None not in paths:
-            return list(filter(None, paths))
-    raise FileNotFoundError(f"it has neither {' nor '.join(WEIGHT_FILES)}")
+        for name, header in headers.items()
+    }
+
+
+def in_memory(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {
+        name: LazyTensor(tuple(tensor.shape), tensor.is_floating_point(), tensor.detach)
+        for name, tensor in tensors.items()
+    }
+
+
+def open_hf_tensors(source: str) -> Tensors:
+    """Of a folder or a hub name."""
+    with reading_model(source):
+        if hub.file_of(source, MODELOPT_CONFIG):
+            raise quantized_error(source, MODELOPT_CONFIG)
+        if not (paths := weight_files(source)):
+            raise FileNotFoundError(f"it has neither {' nor '.join(WEIGHT_FILES)}")
+        return {name: tensor for path in paths for name, tensor in open_weights(path).items()}
+
+
+def weight_files(source: str) -> list[str]:
+    """Those that Transformers would choose, where a folder has been saved to more than once."""
+    config = hub.file_of(source, "config.json")
+    named = config and files.read_json(Path(config)).get("transformers_weights")
+    usual = [name + suffix for name in WEIGHT_FILES for suffix in ("", ".index.json")]
+    found = (hub.file_of(source, name) for name in ([Path(named).name] if named else usual))
+    if not (path := next(filter(None, found), None)):
+        return []
+    if not path.endswith(".index.json"):
+        return [path]
+    names = sorted(set(files.read_json(Path(path))["weight_map"].values()))
+    paths = [hub.file_of(source, name) for name in names]
+    if None in paths:
+        raise FileNotFoundError(f"{names[paths.index(None)]} is missing")
+    return list(filter(None, paths))

@@ -1,115 +1,180 @@
-"""Reading PEFT's LoRA adapters, and merging them into their base."""
+"""Reading PEFT's adapters, and merging plain LoRA into its base one tensor at a time."""
 
 import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from stoker import files
+from stoker import files, hub
 from stoker.config.settings import ModelSettings
 from stoker.convert.huggingface_config import export_family, reading_model
-from stoker.convert.huggingface_weights import open_weights, stored_tensors
+from stoker.convert.huggingface_weights import (
+    StoredTensor,
+    open_weights,
+    stored_tensors,
+    weight_files,
+)
 from stoker.errors import StokerError
-from stoker.hub import file_of
 from stoker.model.decoder import blank_decoder
 from stoker.model.families import FAMILIES
 from stoker.model.families.family import Family
 from stoker.model.loading import Weights
 
 ADAPTER_CONFIG = "adapter_config.json"
-MERGE_FIRST = "Merge them with PEFT's merge_and_unload(), and give the model that it saves."
-# Options under which an adapter is not `scale * B @ A`.
-_OTHER_KINDS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
+# Fields that are read below, or have no bearing on what a saved adapter computes.
+_UNDERSTOOD = (
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"),
+    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
+)
+# Any other field must be off, or have one of these values.
+_PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian"),  # Others, such as PiSSA, change the base too.
+}
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer|\.modules_to_save(\.default)?")
 
 
 class Adapters:
-    def __init__(self, source: str, config: Path) -> None:
+    def __init__(self, source: str, config: Path, weights: str) -> None:
         self.source, self.config = source, files.read_json(config)
-        odd = [key for key in _OTHER_KINDS if self.config.get(key)]
-        if odd or self.config.get("peft_type") != "LORA":
-            kind = odd[0] if odd else self.config.get("peft_type")
-            raise StokerError(
-                f"The adapters in {source} are not plain LoRA ({kind}). {MERGE_FIRST}"
-            )
         with reading_model(source):
-            found = (file_of(source, f"adapter_model.{kind}") for kind in ("safetensors", "bin"))
-            if not (path := next(filter(None, found), None)):
-                raise FileNotFoundError("it has no adapter_model.safetensors")
-            self.tensors = {_WRAPPERS.sub("", n): read for n, read in open_weights(path).items()}
-            self.has_tokenizer = bool(file_of(source, "tokenizer_config.json"))
+            self.tensors = {_WRAPPERS.sub("", n): t for n, t in open_weights(weights).items()}
+            self.has_tokenizer = bool(hub.file_of(source, "tokenizer_config.json"))
+            # Transformers then applies them to that model, whichever base they name.
+            self.lie_with_base = _holds_model(source)
 
     @classmethod
     def find(cls, source: str) -> "Adapters | None":
-        """None for a whole model."""
+        """None for a model without adapters."""
         with reading_model(source):
-            config = None if file_of(source, "config.json") else file_of(source, ADAPTER_CONFIG)
-        return cls(source, Path(config)) if config else None
+            if not (config := hub.file_of(source, ADAPTER_CONFIG)):
+                return None
+            found = (hub.file_of(source, f"adapter_model.{end}") for end in ("safetensors", "bin"))
+            if not (weights := next(filter(None, found), None)):
+                if _holds_model(source):
+                    return None
+                raise FileNotFoundError("it has no adapter_model.safetensors")
+        return cls(source, Path(config), weights)
 
     @property
     def base(self) -> str:
         """A relative path is from wherever the adapters were trained, which is often above them."""
+        if self.lie_with_base:
+            return self.source
         name, here = self.config.get("base_model_name_or_path") or "", Path(self.source).resolve()
         places = (place / name for place in (Path(), *here.parents))
         found = next((place for place in places if place.exists()), None)
         if not name or (found and found.resolve() == here):
             raise StokerError(f"its {ADAPTER_CONFIG} names no other model as the base.")
+        if not found and (revision := self.config.get("revision")):
+            return _snapshot(name, revision)
         return str(found or name)
 
     def settings_over(self, base: ModelSettings) -> ModelSettings:
         """Adapters that hold a whole embedding may have more tokens than their base."""
-        family = _family(base)
-        names = (f"{family.module_name(each)}.weight" for each in ("embedding", "head"))
-        tables = [self.tensors[name]() for name in names if name in self.tensors]
-        if base.tied and len(tables) == 2 and tables[0].equal(tables[1]):
-            del self.tensors[f"{family.module_name('head')}.weight"]
-        settings = replace(base, vocab_size=len(tables[0])) if tables else base
-        known = {
-            each
-            for stored in stored_tensors(blank_decoder(settings), family)
-            for each in (stored.name, *_halves(stored.name))
+        tables = (self.tensors.get(name) for name in _table_names(base))
+        return next((replace(base, vocab_size=table.shape[0]) for table in tables if table), base)
+
+    def why_not_plain(self, settings: ModelSettings) -> str | None:
+        """The first field or tensor that `merged` does not understand. PEFT then merges them."""
+        for key, value in ({"peft_type": "unknown"} | self.config).items():
+            is_off = value is False or value in (None, [], {})  # 0 may be a layer's number.
+            if not (is_off or key in _UNDERSTOOD or value in _PLAIN_VALUES.get(key, ())):
+                return f"{key}={value}"
+        embedding, head = _table_names(settings)
+        shapes: dict[str, tuple[int, ...]] = {
+            name: (settings.vocab_size, settings.width)
+            for name in (embedding, head)
+            if name in self.tensors
         }
-        if unknown := self.tensors.keys() - known:
-            raise StokerError(f"Stoker cannot merge {min(unknown)} of {self.source}. {MERGE_FIRST}")
-        return settings
+        if settings.tied and self._is_targeted(head.removesuffix(".weight")):
+            return "LoRA on a tied head"
+        if settings.tied and head in shapes:
+            first = self.tensors.get(embedding)
+            if first is None or not first.read().equal(self.tensors[head].read()):
+                return head
+        for stored in _stored(settings):
+            module = stored.name.removesuffix(".weight")
+            if module != stored.name and self._is_targeted(module):
+                if len(stored.shape) != 2 or stored.name == embedding:
+                    return f"LoRA on {module}"
+                rank, (outputs, inputs) = self._option(module, "rank_pattern", "r"), stored.shape
+                down, up = _halves(stored.name)
+                shapes |= {down: (rank, inputs), up: (outputs, rank)}
+        found = {name: tensor.shape for name, tensor in self.tensors.items()}
+        if not found:
+            return "no tensors"
+        return min((name for name, _ in shapes.items() ^ found.items()), default=None)
 
     def merged(self, base: Weights, settings: ModelSettings) -> Weights:
-        holders = {
-            name: stored
-            for stored in stored_tensors(blank_decoder(settings), _family(settings))
-            for name in stored.parts
-        }
+        holders = {name: stored for stored in _stored(settings) for name in stored.parts}
         for name, values in base:
             stored = holders[name]
-            if stored.name in self.tensors:  # It was trained whole.
-                whole = self.tensors[stored.name]().float() + stored.offset
-                values = dict(stored.split(whole.T if stored.transposed else whole))[name]
-            if (change := self._change(stored.name)) is not None and change.shape == stored.shape:
-                values = values.float() + dict(stored.split(change))[name]
-            elif change is not None or values.shape != stored.parts[name].shape:
+            if stored.name in self.tensors:  # An embedding or a head, saved whole.
+                values = self.tensors[stored.name].read()
+            if values.shape != stored.parts[name].shape:
                 raise StokerError(
                     f"{stored.name} in {self.source} does not fit its base, {self.base}."
                 )
+            if (change := self._change(stored.name)) is not None:
+                values = values.float() + dict(stored.split(change))[name]
             yield name, values
 
     def _change(self, name: str) -> Tensor | None:
-        down, up = (self.tensors.get(each) for each in _halves(name))
+        down, up = (self.tensors.get(half) for half in _halves(name))
         if down is None or up is None:
             return None
-        module, rank = name.removesuffix(".weight"), len(down())
-        patterns = self.config.get("alpha_pattern") or {}
-        own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
-        alpha = next(own, self.config.get("lora_alpha", 8))
+        alpha = self._option(name.removesuffix(".weight"), "alpha_pattern", "lora_alpha")
+        rank = down.shape[0]
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        return up().float() @ down().float() * scale
+        return up.read().float() @ down.read().float() * scale
+
+    def _is_targeted(self, module: str) -> bool:
+        targets = self.config.get("target_modules") or []
+        if isinstance(targets, str):
+            return bool(re.fullmatch(targets, module))
+        return any(f".{module}".endswith(f".{target}") for target in targets)
+
+    def _option(self, module: str, by_pattern: str, for_all: str) -> Any:
+        """The module's rank or alpha. PEFT's default for both is 8."""
+        patterns = (self.config.get(by_pattern) or {}).items()
+        matching = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        return next(matching, self.config.get(for_all, 8))
+
+
+def _holds_model(source: str) -> bool:
+    return bool(hub.file_of(source, "config.json") and weight_files(source))
+
+
+def _snapshot(name: str, revision: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+    with reading_model(f"{name} at revision {revision}"):
+        local = hub.local_files_only(name)
+        return snapshot_download(
+            name, revision=revision, allow_patterns=wanted, local_files_only=local
+        )
 
 
 def _halves(name: str) -> list[str]:
     """Where PEFT keeps A and B."""
     module, _, kind = name.rpartition(".")
-    return [f"{module}.lora_{half}.{kind}" if kind == "weight" else "" for half in "AB"]
+    return [f"{module}.lora_{half}.{kind}" for half in "AB"]
+
+
+def _table_names(settings: ModelSettings) -> list[str]:
+    return [f"{_family(settings).module_name(name)}.weight" for name in ("embedding", "head")]
+
+
+def _stored(settings: ModelSettings) -> list[StoredTensor]:
+    return list(stored_tensors(blank_decoder(settings), _family(settings)))
 
 
 def _family(settings: ModelSettings) -> Family:

@@ -15,7 +15,6 @@ from stoker.kernels.attention import Documents, Mask
 from stoker.model.activations import ACTIVATIONS
 from stoker.model.attention import Attention
 from stoker.model.experts import MixtureOfExperts
-from stoker.model.families.family import is_nth
 from stoker.model.linear import Head, Linear, project
 from stoker.model.norms import make_norm
 from stoker.model.rope import Rotation, rotation
@@ -159,7 +158,7 @@ class Decoder(nn.Module):
             unstretched = replace(settings, rope_base=base, rope_scaling="none")
             local = rotation(positions, unstretched, self.residual_dtype)
         ropes = (local if settings.window_of(layer) else whole for layer in layers)
-        return [None if is_nth(n, settings.no_rope_every) else rope for n, rope in enumerate(ropes)]
+        return [rope if settings.has_rope(n) else None for n, rope in enumerate(ropes)]
 
 
 def base_parameters(model: Decoder) -> dict[str, Tensor]:

@@ -70,7 +70,8 @@ def resumed_draft(settings: Settings, run: RunFolder) -> Draft:
 def new_draft(given: Mapping[str, Any], needs_data: bool = True) -> Draft:
     require_one_length(given)
     settings = Settings.from_flat(given)
-    origin = open_trained(settings.model.init_from) if settings.model.init_from else None
+    source = settings.model.init_from
+    origin = open_trained(source, shape_only=not needs_data) if source else None
     if origin is not None:
         settings = _adopt_shape(settings, origin, given)
     if origin is not None and origin.run_settings is not None:

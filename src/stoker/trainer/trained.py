@@ -16,11 +16,13 @@ from stoker.checkpoint.checkpoints import (
     model_tensors,
 )
 from stoker.config.settings import ModelSettings, Settings, TokenizerSettings
+from stoker.convert.huggingface_checkpoint import HfCheckpoint
 from stoker.convert.huggingface_config import read_hf_settings
-from stoker.convert.huggingface_weights import read_hf_weights
+from stoker.convert.huggingface_weights import open_hf_tensors
 from stoker.convert.megatron_folder import TRACKER
 from stoker.convert.modelscope_folder import is_modelscope_folder
 from stoker.convert.native import is_native, read_native_settings, read_native_weights
+from stoker.convert.peft_merging import merge_with_peft
 from stoker.convert.peft_reading import ADAPTER_CONFIG, Adapters
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.data.tokenizer.opening import ADDING_A_VOCABULARY, holds_tokenizer
@@ -45,6 +47,7 @@ class Trained:
     run_settings: Settings | None = None
     checkpoint: Checkpoint | None = None
     adapters: str | None = None  # where they are, if it is a base with PEFT's adapters
+    hf_checkpoint: HfCheckpoint | None = None
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -68,14 +71,18 @@ class Trained:
 
     def start(self, model: Decoder, named: TokenizerSettings) -> None:
         """Loads the weights that a run begins with, and gives any new tokens their rows."""
-        if not named.add_tokens:
-            load_weights(model, self.weights())
-            return
-        before, after = (
-            self.tokenizer_with(each) for each in (replace(named, add_tokens=None), named)
-        )
-        new_ids = range(before.vocab_size, after.vocab_size)
-        load_weights(model, with_new_tokens(self.weights(), model.settings.vocab_size, new_ids))
+        load_weights(model, self.starting_weights(model.settings.vocab_size, named))
+
+    def starting_weights(self, rows: int, named: TokenizerSettings) -> Weights:
+        new_ids = range(self.settings.vocab_size, rows)
+        if named.add_tokens:
+            before, after = (
+                self.tokenizer_with(each) for each in (replace(named, add_tokens=None), named)
+            )
+            new_ids = range(before.vocab_size, after.vocab_size)
+        elif not new_ids:
+            return self.weights()
+        return with_new_tokens(self.weights(), rows, new_ids)
 
     def for_inference(self, compute: Compute) -> Decoder:
         """Each weight goes straight to the device, so the host never holds the whole model."""
@@ -94,8 +101,8 @@ class Trained:
         return model.eval()
 
 
-def open_trained(source: str, which: str = "latest") -> Trained:
-    """`which` is `latest` or `best`."""
+def open_trained(source: str, which: str = "latest", shape_only: bool = False) -> Trained:
+    """`which` is `latest` or `best`. With `shape_only`, no weights are downloaded or checked."""
     path = Path(source).expanduser()
     if (path / STATE_FILE).is_file():
         return _from_run(RunFolder(path.resolve().parents[1]), Checkpoint(path.resolve()))
@@ -123,15 +130,23 @@ def open_trained(source: str, which: str = "latest") -> Trained:
         settings = read_native_settings(path)
         return Trained(settings, name, functools.partial(read_native_weights, path, settings))
     if adapters := Adapters.find(name):
-        return _from_adapters(adapters)
+        return _from_adapters(adapters, shape_only)
+    return _from_hf_folder(name, shape_only)
+
+
+def _from_hf_folder(name: str, shape_only: bool) -> Trained:
     settings = read_hf_settings(name)
-    return Trained(settings, name, functools.partial(read_hf_weights, name, settings))
+    if shape_only:
+        return Trained(settings, name, lambda: _from_hf_folder(name, False).weights())
+    checked = HfCheckpoint(name, settings, open_hf_tensors(name))
+    return Trained(checked.settings, name, checked.weights, hf_checkpoint=checked)
 
 
-def _from_adapters(adapters: Adapters) -> Trained:
-    """They are merged into their base as it is read."""
+def _from_adapters(adapters: Adapters, shape_only: bool) -> Trained:
+    """Plain LoRA is merged into its base as that is read. PEFT merges any other kind at once."""
     try:
-        base = open_trained(adapters.base)
+        open_base = _from_hf_folder if adapters.lie_with_base else open_trained
+        base = open_base(adapters.base, shape_only=shape_only)
     except StokerError as error:
         raise StokerError(
             f"{adapters.source} holds adapters, and their base cannot be opened. If it has moved, "
@@ -139,12 +154,22 @@ def _from_adapters(adapters: Adapters) -> Trained:
         ) from None
     settings = adapters.settings_over(base.settings)
     location = adapters.source if adapters.has_tokenizer else base.location
-    return Trained(
-        settings,
-        location,
-        lambda: adapters.merged(base.weights(), settings),
-        adapters=adapters.source,
-    )
+
+    def weights() -> Weights:
+        if shape_only:
+            return _from_adapters(adapters, shape_only=False).weights()
+        return adapters.merged(base.weights(), settings)
+
+    if shape_only or not (reason := adapters.why_not_plain(settings)):
+        return Trained(settings, location, weights, adapters=adapters.source)
+    if base.hf_checkpoint is None:
+        raise StokerError(
+            f"The adapters in {adapters.source} are not plain LoRA for their base ({reason}), so "
+            f"PEFT must merge them, and that needs a Hugging Face model. Run `stoker export "
+            f"{adapters.base} --out DIR`, and name DIR as the base in {ADAPTER_CONFIG}."
+        )
+    merged = merge_with_peft(adapters, base.hf_checkpoint, reason)
+    return Trained(merged.settings, location, merged.weights, adapters=adapters.source)
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) -> Trained:

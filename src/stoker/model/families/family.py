@@ -5,6 +5,7 @@ from typing import Any
 # Settings that only some families have. Where a family says nothing of one, it must be off.
 OPTIONAL_SETTINGS = (
     *("sliding_window", "full_attention_every", "window_rope_base", "no_rope_every"),
+    *("full_attention_layers", "no_rope_layers"),
     *("rope_fraction", "query_scale_size", "post_norms", "scale_embedding"),
     *("experts", "normalize_routing"),
 )
@@ -15,17 +16,17 @@ class Unsupported(Exception):
     """Its argument is the key of config.json that we cannot reproduce."""
 
 
-def is_nth(layer: int, every: int | None) -> bool:
-    """`layer` counts from 0."""
-    return bool(every and (layer + 1) % every == 0)
+def is_marked(layer: int, every: int | None, layers: list[int] | None = None) -> bool:
+    """Whether it is an nth layer, or one of `layers`. They count from 0."""
+    return bool(every and (layer + 1) % every == 0) or layer in (layers or ())
 
 
-def period_of(marked: list[bool], key: str) -> int:
-    """The n for which every nth layer is marked, or 0 if none is."""
+def pattern_of(marked: list[bool]) -> tuple[int, list[int] | None]:
+    """The arguments of `is_marked`: a period where there is one, and otherwise a list."""
     every = marked.index(True) + 1 if any(marked) else 0
-    if marked != [is_nth(layer, every) for layer in range(len(marked))]:
-        raise Unsupported(key)
-    return every
+    if marked == [is_marked(layer, every) for layer in range(len(marked))]:
+        return every, None
+    return 0, [layer for layer, mark in enumerate(marked) if mark]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Family:
     # For what is more than a key for a setting: config.json as those keys would have it, and back.
     read_config: Callable[[dict[str, Any]], dict[str, Any]] = lambda config: config
     write_config: Callable[[dict[str, Any]], dict[str, Any]] = lambda config: config
+    # Fields besides `config_keys` that `read_config` understands, or that change no logit.
+    other_fields: tuple[str, ...] = ()
 
     def module_name(self, ours: str) -> str:
         if not ours.startswith("blocks."):

@@ -3,33 +3,38 @@
 from dataclasses import replace
 from typing import Any
 
-from stoker.model.families.family import Unsupported, is_nth, period_of
+from stoker.model.families.family import Unsupported
 from stoker.model.families.qwen3 import QWEN3
+from stoker.model.families.windows import read_layer_types, take_layer_types
 
 
 def _read_config(config: dict[str, Any]) -> dict[str, Any]:
     ropes = config["rope_parameters"]
     if ropes["sliding_attention"]["rope_type"] != "default":
         raise Unsupported("rope_parameters")
-    is_full = [kind == "full_attention" for kind in config.pop("layer_types")]
-    return config | {
+    return read_layer_types(config) | {
         "rope_parameters": ropes["full_attention"],
         "rope_local_base_freq": float(ropes["sliding_attention"]["rope_theta"]),
-        "sliding_window_pattern": period_of(is_full, "layer_types"),
     }
 
 
 def _write_config(config: dict[str, Any]) -> dict[str, Any]:
-    layers = config["num_hidden_layers"]
-    every = (config["sliding_window_pattern"] or layers + 1) if config["sliding_window"] else 1
-    kinds = ["full_attention" if is_nth(n, every) else "sliding_attention" for n in range(layers)]
-    return config | {
-        "layer_types": kinds,
-        "sliding_window_pattern": every,
-        "sliding_window": config["sliding_window"] or config["max_position_embeddings"],
-        "rope_local_base_freq": config["rope_local_base_freq"] or config["rope_theta"],
-        "query_pre_attn_scalar": config["query_pre_attn_scalar"] or config["head_dim"],
-    }
+    if not config["full_attention_layers"]:  # Older readers know only the period.
+        every = config["sliding_window_pattern"] or config["num_hidden_layers"] + 1
+        period = {"sliding_window_pattern": every if config["sliding_window"] else 1}
+    else:
+        period = {}
+    kinds = take_layer_types(config)
+    return (
+        config
+        | period
+        | {
+            "layer_types": kinds,
+            "sliding_window": config["sliding_window"] or config["max_position_embeddings"],
+            "rope_local_base_freq": config["rope_local_base_freq"] or config["rope_theta"],
+            "query_pre_attn_scalar": config["query_pre_attn_scalar"] or config["head_dim"],
+        }
+    )
 
 
 GEMMA3 = replace(
@@ -49,8 +54,6 @@ GEMMA3 = replace(
     config_keys=QWEN3.config_keys
     | {
         "activation": "hidden_activation",
-        "sliding_window": "sliding_window",
-        "full_attention_every": "sliding_window_pattern",
         "window_rope_base": "rope_local_base_freq",
         "query_scale_size": "query_pre_attn_scalar",
     },

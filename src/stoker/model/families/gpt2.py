@@ -31,7 +31,12 @@ GPT2 = Family(
         "activation": "activation_function",
     },
     repeated_keys={"embd_pdrop": "dropout", "n_ctx": "context"},
-    activations={"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
+    activations={
+        "gelu": "gelu",
+        "gelu_new": "gelu_tanh",
+        "gelu_pytorch_tanh": "gelu_tanh",
+        "gelu_fast": "gelu_tanh",
+    },
     weight_names={
         "embedding": "transformer.wte",
         "position_embedding": "transformer.wpe",
@@ -50,4 +55,9 @@ GPT2 = Family(
         "mlp.down": "mlp.c_proj",
     },
     transposed=True,
+    other_fields=(
+        "reorder_and_upcast_attn",
+        *("summary_type", "summary_use_proj", "summary_activation"),  # of another class's head
+        *("summary_proj_to_labels", "summary_first_dropout"),
+    ),
 )

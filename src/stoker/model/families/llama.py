@@ -35,7 +35,7 @@ LLAMA = Family(
         "output_bias": "attention_bias",
         "mlp_bias": "mlp_bias",
     },
-    activations={"silu": "swiglu"},
+    activations={"silu": "swiglu", "swish": "swiglu"},
     weight_names={"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"},
     block_prefix="model.layers",
     block_weight_names={

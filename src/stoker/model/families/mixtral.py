@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from stoker.model.families.mistral import MISTRAL
+from stoker.model.families.mistral import UNIFORM_MISTRAL
 
 MIXTRAL = replace(
-    MISTRAL,
+    UNIFORM_MISTRAL,
     model_type="mixtral",
     class_name="MixtralForCausalLM",
-    settings=MISTRAL.settings | {"experts": 8, "normalize_routing": True},
-    config_keys=MISTRAL.config_keys
+    settings=UNIFORM_MISTRAL.settings | {"experts": 8, "normalize_routing": True},
+    config_keys=UNIFORM_MISTRAL.config_keys
     | {"experts": "num_local_experts", "active_experts": "num_experts_per_tok"},
-    block_weight_names=MISTRAL.block_weight_names
+    block_weight_names=UNIFORM_MISTRAL.block_weight_names
     | {
         "mlp.router": "block_sparse_moe.gate",
         "mlp.experts.gate": "block_sparse_moe.experts.{}.w1",

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from stoker.model.families.family import Unsupported
 from stoker.model.families.qwen3 import QWEN3
 
 
 def _read_config(config: dict[str, Any]) -> dict[str, Any]:
-    for key, usual in ("decoder_sparse_step", 1), ("mlp_only_layers", []):
-        if (config.get(key) or usual) != usual:
-            raise Unsupported(key)
     return {"num_experts": config.get("num_local_experts")} | config
+
+
+def _write_config(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {"use_sliding_window": bool(config["sliding_window"])}
 
 
 QWEN3_MOE = replace(
@@ -19,7 +19,7 @@ QWEN3_MOE = replace(
     model_type="qwen3_moe",
     class_name="Qwen3MoeForCausalLM",
     settings=QWEN3.settings | {"experts": 8},
-    config_keys=QWEN3.config_keys
+    config_keys={ours: key for ours, key in QWEN3.config_keys.items() if "full_" not in ours}
     | {
         "ffn_width": "moe_intermediate_size",
         "experts": "num_experts",
@@ -36,4 +36,6 @@ QWEN3_MOE = replace(
         },
     },
     read_config=_read_config,
+    write_config=_write_config,
+    other_fields=("use_sliding_window", "num_local_experts"),
 )
