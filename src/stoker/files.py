@@ -43,22 +43,27 @@ def publish(partial: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     try:
         with writing_to(path):
-            partial_path(path).write_text(text, encoding="utf-8")
+            partial_path(path).write_bytes(content)
         publish(partial_path(path), path)
     finally:
         partial_path(path).unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def checksum(path: Path) -> int:
+def checksum(path: Path, start: int = 0) -> int:
     crc = 0
     with path.open("rb") as file:
+        file.seek(start)
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
     return crc

@@ -15,41 +15,17 @@ from stoker.convert.huggingface import DEFAULT_STORAGE, Storage, write_hf_model
 from stoker.convert.huggingface_config import export_family, why_not_exportable
 from stoker.convert.model_card import CARD_FILE, History, model_card
 from stoker.convert.native import write_native_model
-from stoker.convert.peft import write_adapters
 from stoker.data.tokenizer import Tokenizer
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
-from stoker.errors import StokerError, require_version
+from stoker.errors import StokerError
 from stoker.model.decoder import Decoder
 from stoker.model.families.family import Family
 from stoker.model.families.llama import LLAMA
 from stoker.model.families.qwen2 import QWEN2
-from stoker.model.lora import adapter_parameter_count
+from stoker.output_marks import FolderOutput
+from stoker.outputs import require_writable
 
-MANIFEST, MANIFEST_VERSION = "stoker_export.json", 1
-
-
-def require_replaceable(out: Path) -> None:
-    """Only an earlier export or import, with nothing added to it, may be replaced."""
-    if not out.exists():
-        return
-    ours = []
-    if (out / MANIFEST).exists():
-        manifest = files.read_json(out / MANIFEST)
-        require_version(manifest.get("version"), MANIFEST_VERSION, out / MANIFEST)
-        ours = [MANIFEST, *manifest["files"]]
-        card = out / CARD_FILE
-        if CARD_FILE in ours and card.is_file() and files.checksum(card) != manifest.get("card"):
-            raise StokerError(
-                f"{card} has been edited, and the edits are not part of an earlier export or "
-                "import. Move it away, or choose a new or empty --out."
-            )
-    foreign = [out] if out.is_file() else [path for path in out.iterdir() if path.name not in ours]
-    if foreign:
-        raise StokerError(
-            f"{foreign[0]} is not part of an earlier export or import. Choose a new or empty --out."
-        )
-    if out.resolve() == Path.cwd():
-        raise StokerError("The folder is replaced whole, so --out cannot be the current one.")
+MODEL_FOLDER = FolderOutput("model")
 
 
 def write_model_folder(
@@ -69,7 +45,7 @@ def write_model_folder(
     size = storage.dtype.itemsize * parameter_count(model.settings)
     library = "transformers" if family else "stoker"
     card = model_card(out.resolve().name, library, model.settings, tokenizer, history)
-    with _replacing(out, size, tokenizer, step, card) as folder:
+    with replacing(out, MODEL_FOLDER, size, tokenizer, step, card) as folder:
         if family:
             write_hf_model(model, family, folder, tokenizer, storage)
         else:
@@ -79,32 +55,24 @@ def write_model_folder(
     return family.class_name if family else "a Stoker model folder"
 
 
-def write_adapter_folder(
-    out: Path, model: Decoder, tokenizer: Tokenizer, storage: Storage, history: History
-) -> None:
-    if (family := export_family(model.settings)) is None:
-        raise StokerError(why_not_exportable(model.settings))
-    lora, base = history.settings.lora, history.settings.model.init_from or ""
-    size = storage.dtype.itemsize * adapter_parameter_count(model.settings, lora)
-    card = model_card(out.resolve().name, "peft", model.settings, tokenizer, history)
-    with _replacing(out, size, tokenizer, history.step, card) as folder:
-        write_adapters(model, lora, family, base, folder, storage)
-
-
 @contextlib.contextmanager
-def _replacing(
-    out: Path, size: int, tokenizer: Tokenizer | None, step: int | None, card: str
+def replacing(
+    out: Path,
+    output: FolderOutput,
+    size: int,
+    tokenizer: Tokenizer | None,
+    step: int | None,
+    card: str,
 ) -> Iterator[Path]:
-    require_replaceable(out)
+    """Yields a folder for the weights, and adds all else that an export has."""
+    require_writable(out, output.kind)
     files.require_space(out, size, "the model", "choose another --out")
     with files.building_folder(out.resolve()) as folder:
         yield folder
         if tokenizer:
             tokenizer.save(folder)
         files.write_text(folder / CARD_FILE, card)
-        written = sorted(file.name for file in folder.iterdir())
-        manifest = {"version": MANIFEST_VERSION, "step": step, "files": written}
-        files.write_json(folder / MANIFEST, manifest | {"card": files.checksum(folder / CARD_FILE)})
+        output.write_manifest(folder, step=step)
 
 
 def _family(model: Decoder, tokenizer: Tokenizer | None) -> Family | None:

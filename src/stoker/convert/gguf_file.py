@@ -14,15 +14,17 @@ from torch import Tensor
 
 from stoker import console, files
 from stoker.console import tr
+from stoker.convert.gguf_mark import GGUF, add_mark, fill_in_checksum
 from stoker.convert.gguf_model import add_settings, architecture_of, context_length, gguf_tensors
 from stoker.convert.gguf_vocabulary import read_vocabulary
-from stoker.convert.modelfile import modelfile_of, modelfile_text, require_unedited
+from stoker.convert.modelfile import MODELFILE, modelfile_of, modelfile_text
 from stoker.convert.served_prompt import ServedPrompt
 from stoker.data.examples.templates import stop_ids
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError, writing_to
 from stoker.model.decoder import Decoder
 from stoker.model.loading import Weights
+from stoker.outputs import Inputs, require_writable
 
 DTYPES = {
     "fp16": (TensorType.F16, LlamaFileType.MOSTLY_F16),
@@ -30,32 +32,29 @@ DTYPES = {
     "q8_0": (TensorType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
     "fp32": (TensorType.F32, LlamaFileType.ALL_F32),
 }
-VERSION_KEY, VERSION = "stoker.export_version", 1
 # Ollama sets memory aside for all of its context at once.
 MOST_OLLAMA_CONTEXT = 8192
 _VOCABULARY_BYTES_A_TOKEN = 64
 
 
-def require_replaceable_gguf(out: Path) -> None:
-    """Only an earlier export may be replaced."""
+def require_writable_gguf(out: Path, inputs: Inputs | None = None) -> None:
     if not out.name.isprintable():
         raise StokerError(f"A Modelfile cannot name {out.name!r}. Choose another --out.")
-    if out.exists() and not _is_ours(out):
-        raise StokerError(f"{out} is not an earlier export. Choose another --out.")
-    require_unedited(modelfile_of(out))
+    require_writable(out, GGUF, inputs)
+    require_writable(modelfile_of(out), MODELFILE, inputs)
 
 
 def write_gguf(out: Path, model: Decoder, tokenizer: Tokenizer, dtype: str | None) -> None:
     if (dtype := dtype or "fp16") not in DTYPES:
         raise StokerError(f"A GGUF file cannot be {dtype}. Set --dtype to {', '.join(DTYPES)}.")
-    require_replaceable_gguf(out)
+    require_writable_gguf(out)
     settings, (tensor_type, file_type) = model.settings, DTYPES[dtype]
     architecture, prompt = architecture_of(settings), ServedPrompt(tokenizer)
     vocabulary = read_vocabulary(tokenizer, settings.vocab_size, prompt.opens_with_token)
     stops, sampling = stop_ids(tokenizer), _sampling(tokenizer)
 
     writer = gguf.GGUFWriter(None, architecture.name)
-    writer.add_uint32(VERSION_KEY, VERSION)
+    add_mark(writer)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_settings(writer, settings, architecture)
@@ -71,8 +70,8 @@ def write_gguf(out: Path, model: Decoder, tokenizer: Tokenizer, dtype: str | Non
         context = min(context, settings.rope_context or context)
     stop_texts = [tokenizer.decode([stop]) for stop in stops]
     modelfile = modelfile_text(out.name, prompt.go(), stop_texts, context, sampling)
-    _write(out, writer, gguf_tensors(model, architecture), tensor_type)
-    files.write_text(modelfile_of(out), modelfile)
+    _write(out.resolve(), writer, gguf_tensors(model, architecture), tensor_type)
+    files.write_text(modelfile_of(out).resolve(), modelfile)
     _note_limits(architecture.name, vocabulary.split, tokenizer)
     written = console.size(out.stat().st_size)
     console.say(
@@ -102,14 +101,6 @@ def _note_limits(architecture: str, split: str | None, tokenizer: Tokenizer) -> 
                 "模型将按纯文本方式使用，不套用分词器的对话模板。",
             )
         )
-
-
-def _is_ours(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(256)  # The key is among the first, and GGUFReader parses every token.
-    return start.startswith(b"GGUF") and VERSION_KEY.encode() in start
 
 
 def _add_prompting(writer: gguf.GGUFWriter, prompt: ServedPrompt, stops: list[int]) -> None:
@@ -179,6 +170,13 @@ def _add_tensor_index(writer: gguf.GGUFWriter, tensors: Weights, wanted: TensorT
     return total
 
 
+class _PlainlyWritten(np.ndarray):
+    """NumPy's own `tofile` reports a full disk without its error number."""
+
+    def tofile(self, file: Any) -> None:  # type: ignore[override]
+        file.write(self.data)
+
+
 def _write(out: Path, writer: gguf.GGUFWriter, tensors: Weights, wanted: TensorType) -> None:
     """One tensor at a time, so that the model is never in memory twice."""
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -189,7 +187,9 @@ def _write(out: Path, writer: gguf.GGUFWriter, tensors: Weights, wanted: TensorT
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name, values in tensors:
-                writer.write_tensor_data(_encoded(name, values, _type_of(name, values, wanted)))
+                encoded = _encoded(name, values, _type_of(name, values, wanted))
+                writer.write_tensor_data(encoded.view(_PlainlyWritten))
+        fill_in_checksum(partial)
         files.publish(partial, out)
     finally:
         partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import torch
 from stoker import console
 from stoker.config.presets import parameter_count
 from stoker.config.settings import Settings, TokenizerSettings
-from stoker.convert.folder import require_replaceable, write_model_folder
+from stoker.convert.folder import MODEL_FOLDER, write_model_folder
 from stoker.convert.megatron import load_megatron_weights, megatron_settings
 from stoker.convert.megatron_dist import dist_settings, load_dist_weights
 from stoker.convert.megatron_dist_folder import DistFolder, is_torch_dist
@@ -21,10 +21,11 @@ from stoker.data.tokenizer.modelscope import open_modelscope_tokenizer, vocabula
 from stoker.data.tokenizer.opening import ADDING_A_VOCABULARY, holds_tokenizer
 from stoker.errors import StokerError
 from stoker.model.decoder import allocate, blank_decoder
+from stoker.outputs import inputs_of, require_writable
 
 
 def import_model(folder: Path, out: Path, given: Settings) -> None:
-    require_replaceable(out)  # before the slow part
+    require_writable(out, MODEL_FOLDER.kind, {"the checkpoint": [folder]} | inputs_of(given.flat()))
     tokenizer: Tokenizer | None
     dist = None
     if is_modelscope_folder(folder):

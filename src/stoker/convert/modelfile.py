@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stoker.errors import StokerError
+from stoker.outputs import Kind
 
 # generation_config.json's names -> Ollama's
 _PARAMETERS = {
@@ -39,15 +39,14 @@ def modelfile_text(
     return f"{_header(body.encode())}\n{body}"
 
 
-def require_unedited(path: Path) -> None:
-    if not path.exists():
-        return
+def _objection(path: Path) -> str | None:
     first, _, body = (path.read_bytes() if path.is_file() else b"").partition(b"\n")
-    if first != _header(body).encode():
-        raise StokerError(
-            f"{path} is not an earlier export, or was edited since. "
-            "Move it, or choose another --out."
-        )
+    if first == _header(body).encode():
+        return None
+    return f"{path} is not an earlier export, or was edited since."
+
+
+MODELFILE = Kind(_objection)
 
 
 def _header(body: bytes) -> str:

@@ -1,21 +1,78 @@
-"""LoRA adapters as the two files that PEFT loads."""
+"""LoRA adapters as a folder that PEFT loads, with their base if it is nowhere else."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stoker import files
+from stoker.config.presets import parameter_count
 from stoker.config.settings import LoraSettings
-from stoker.convert.huggingface import Storage, save_tensors
+from stoker.convert.folder import replacing
+from stoker.convert.huggingface import Storage, save_tensors, write_hf_model
+from stoker.convert.huggingface_config import export_family, why_not_exportable
+from stoker.convert.model_card import History, model_card
+from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
-from stoker.model.decoder import Decoder, is_adapter
+from stoker.model.decoder import Decoder, allocate, blank_decoder, is_adapter
 from stoker.model.families.family import Family
-from stoker.model.lora import AdaptedExperts, AdaptedLinear, adapted_tables
+from stoker.model.loading import load_weights
+from stoker.model.lora import (
+    AdaptedExperts,
+    AdaptedLinear,
+    adapted_tables,
+    adapter_parameter_count,
+    merged_weights,
+)
+from stoker.output_marks import FolderOutput
+
+ADAPTER_FOLDER = FolderOutput("adapters")
+BASE_FOLDER = "base"
+
+
+class Base(NamedTuple):
+    """Where PEFT finds the weights that the adapters were trained on."""
+
+    name: str
+    revision: str | None = None
+
+
+def write_adapter_folder(
+    out: Path,
+    model: Decoder,
+    tokenizer: Tokenizer,
+    storage: Storage,
+    history: History,
+    base: Base | None,
+) -> None:
+    """With no `base`, the model's frozen weights go into the folder, and its adapters are reset."""
+    if (family := export_family(model.settings)) is None:
+        raise StokerError(why_not_exportable(model.settings))
+    lora = history.settings.lora
+    count = adapter_parameter_count(model.settings, lora)
+    size = storage.dtype.itemsize * (count + (0 if base else parameter_count(model.settings)))
+    card = model_card(out.resolve().name, "peft", model.settings, tokenizer, history)
+    with replacing(out, ADAPTER_FOLDER, size, tokenizer, history.step, card) as folder:
+        write_adapters(model, lora, family, base or Base(str(out / BASE_FOLDER)), folder, storage)
+        if base is None:
+            (inner := folder / BASE_FOLDER).mkdir()
+            write_hf_model(_without_adapters(model), family, inner, tokenizer, storage)
+            tokenizer.save(inner)
+
+
+@torch.no_grad()
+def _without_adapters(model: Decoder) -> Decoder:
+    for module in model.modules():
+        if isinstance(module, AdaptedLinear):
+            module.lora_b.weight.zero_()
+    plain = allocate(blank_decoder(model.settings), torch.device("cpu"))
+    load_weights(plain, merged_weights(model))
+    return plain
 
 
 def write_adapters(
-    model: Decoder, lora: LoraSettings, family: Family, base: str, folder: Path, storage: Storage
+    model: Decoder, lora: LoraSettings, family: Family, base: Base, folder: Path, storage: Storage
 ) -> None:
     if any(isinstance(module, AdaptedExperts) for module in model.modules()):
         raise StokerError(
@@ -39,7 +96,8 @@ def write_adapters(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,

@@ -6,18 +6,17 @@ from pathlib import Path
 
 from stoker import console, files
 from stoker.config.settings import Settings
-from stoker.convert.folder import (
-    MANIFEST,
-    require_replaceable,
-    write_adapter_folder,
-    write_model_folder,
-)
+from stoker.convert.folder import MODEL_FOLDER, write_model_folder
 from stoker.convert.huggingface import DTYPES, Storage
 from stoker.convert.model_card import History
+from stoker.convert.peft import ADAPTER_FOLDER, Base, write_adapter_folder
 from stoker.doctor.logs import run_folder as logs
 from stoker.errors import StokerError
 from stoker.extras import import_needed
+from stoker.output_marks import MANIFEST
+from stoker.outputs import require_writable
 from stoker.trainer.ending import note_better_checkpoint
+from stoker.trainer.inputs import model_inputs
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import Trained, open_trained, with_adapters
 
@@ -34,9 +33,13 @@ def export(
     _check_flags(is_gguf, adapters, dtype, max_shard_size)
     if is_gguf:
         import_needed("gguf", "A GGUF export")
-        from stoker.convert.gguf_file import require_replaceable_gguf, write_gguf
-    (require_replaceable_gguf if is_gguf else require_replaceable)(out)  # before the slow part
+        from stoker.convert.gguf_file import require_writable_gguf, write_gguf
     trained = open_trained(source, which)
+    if is_gguf:
+        require_writable_gguf(out, model_inputs(source))
+    else:
+        output = ADAPTER_FOLDER if adapters else MODEL_FOLDER
+        require_writable(out, output.kind, model_inputs(source))
     tokenizer, checkpoint = trained.tokenizer, trained.checkpoint
     if checkpoint:
         note_better_checkpoint(checkpoint)
@@ -81,7 +84,9 @@ def _export_adapters(trained: Trained, source: str, out: Path, storage: Storage)
         raise StokerError(f"{source} is not a LoRA run, so it has no adapters.")
     history = _history(RunFolder(Path(trained.location)), settings, checkpoint.step)
     model = with_adapters(settings, checkpoint)
-    write_adapter_folder(out, model, trained.tokenizer, storage, history)
+    write_adapter_folder(
+        out, model, trained.tokenizer, storage, history, Base(settings.model.init_from or "")
+    )
     console.say(f"Exported the adapters of step {checkpoint.step:,} to {out}, for PEFT.")
     if settings.tokenizer.add_tokens:
         size = settings.model.vocab_size
