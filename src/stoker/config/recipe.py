@@ -56,7 +56,8 @@ def complete_shape(settings: Settings, tokenizer_size: int | None) -> Settings:
     """Fills in the sequence lengths and every model setting."""
     settings = complete_lengths(settings)
     model = fill(settings.model, vocab_size=tokenizer_size)
-    if tokenizer_size is not None and model.vocab_size < tokenizer_size:
+    # A pretrained model's tokenizer may be longer: see `trainer.unlearned_tokens`.
+    if tokenizer_size is not None and model.vocab_size < tokenizer_size and not model.init_from:
         raise StokerError(
             f"model.vocab_size is {model.vocab_size:,}, and the tokenizer has "
             f"{tokenizer_size:,} tokens. Leave it out: it follows from the tokenizer."

@@ -23,6 +23,7 @@ from stoker.objectives import OBJECTIVES, with_objective
 from stoker.objectives.objective import Objective, RunData
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import Trained, open_trained
+from stoker.trainer.unlearned_tokens import require_own_vocabulary
 
 # What a run may set differently from the model that it starts from.
 OVERRIDABLE_MODEL_SETTINGS = ("init_from", "dropout", "attention_dropout", "init_std")
@@ -96,6 +97,8 @@ def new_draft(given: Mapping[str, Any], needs_data: bool = True) -> Draft:
         return Draft(settings, None)
     _note_surprises(settings, origin, given)
     if tokenizer := _starting_tokenizer(settings, origin):
+        if origin:
+            require_own_vocabulary(origin, tokenizer)
         if origin and settings.tokenizer.add_tokens:
             settings = _with_new_tokens(settings, tokenizer)
         recipe.complete_shape(settings, tokenizer.vocab_size)  # Refuses too large a vocabulary.
