@@ -28,6 +28,7 @@ from stoker.trainer.benchmarks import check_benchmarks, read_benchmarks
 from stoker.trainer.draft import new_draft, parameter_names, require_one_length, resumed_draft
 from stoker.trainer.resolve import resolve
 from stoker.trainer.run_folder import RunFolder
+from stoker.trainer.unlearned_tokens import with_rows_to_learn
 
 
 def launch(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> int:
@@ -89,7 +90,10 @@ def _set_up(
     machine = Machine.of(compute, world.size)
     benchmarks = read_benchmarks(draft.settings, run)  # A mistake must not wait for tokenising.
     on_data(data := draft.open_data(run))
-    settings = resolve(draft.settings, data.facts(), machine)
+    settings = draft.settings
+    if draft.origin:
+        settings = with_rows_to_learn(settings, draft.origin, data, given)
+    settings = resolve(settings, data.facts(), machine)
     if settings.eval.patience and not (settings.eval.tokens and data.facts().validation_tokens):
         raise StokerError(
             "eval.patience stops by the validation loss, and this run has none. "
