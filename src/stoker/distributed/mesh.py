@@ -87,11 +87,6 @@ def _problems(settings: Settings, ranks: int) -> Iterator[str]:
     model, parallel, lora = settings.model, settings.parallel, settings.lora
     sizes = {name: size for name in SPLITS if (size := getattr(parallel, name)) > 1}
     names, product = " x ".join(f"parallel.{name}" for name in sizes), math.prod(sizes.values())
-    if lora.token_ids and (parallel.tensor > 1 or parallel.pipeline > 1):
-        yield (
-            "Under LoRA, new tokens cannot train with parallel.tensor or parallel.pipeline. "
-            "Use --parallel.shard true in its place."
-        )
     if ranks % product:
         yield (
             f"{names} is {product}, which does not divide the {ranks} process(es) started. "

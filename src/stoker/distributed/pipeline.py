@@ -166,7 +166,8 @@ class Pipeline:
     @torch.no_grad()
     def sum_tied_gradients(self) -> None:
         """The first and the last stage each have a copy of a tied embedding."""
-        weight = self.model.embedding.weight
+        embedding: Any = self.model.embedding
+        weight = getattr(embedding, "lora_rows", embedding.weight)  # Under LoRA only those train.
         if not self.model.settings.tied or weight.grad is None:
             return
         own, peer = local(weight.grad), self.stages - 1 - self.stage

@@ -11,12 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from stoker.device import on_device
 from stoker.distributed.collectives import SumBackward, SumForward
 from stoker.distributed.dtensor import local, split_axes
 from stoker.kernels.cross_entropy import linear_cross_entropy
 from stoker.model.decoder import Block, Decoder
 from stoker.model.experts import MixtureOfExperts
-from stoker.model.lora import AdaptedLinear, adapted
+from stoker.model.lora import AdaptedEmbedding, AdaptedHead, AdaptedLinear, adapted, row_changes
 
 # These are replicated, but each rank applies them only to its own heads, or part of an expert.
 _GETS_PARTIAL_SUMS = re.compile(r"(query|key)_norm\.weight|experts\..*lora_")
@@ -74,6 +75,10 @@ def split_adapters(model: Decoder, mesh: DeviceMesh) -> None:
                 distribute_tensor(thin.weight, mesh, [placement], src_data_rank=None)
             )
         linear.lora_a.register_forward_hook(whole_between)
+    # Rows that train are few, so every rank holds them all.
+    split_forms = {AdaptedEmbedding: AdaptedSplitEmbedding, AdaptedHead: AdaptedSplitHead}
+    for table in model.embedding, model.head:
+        table.__class__ = split_forms.get(type(table), type(table))  # type: ignore[assignment]
 
 
 @torch.no_grad()
@@ -126,7 +131,7 @@ class SplitHead(_VocabularyShard):
         self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False
     ) -> Tensor:
         hidden = SumBackward.apply(hidden, self.group).to(self.compute_dtype)
-        weight = local(self.weight)
+        weight = self.shard()
         if targets is not None:
             return linear_cross_entropy(
                 hidden, weight, targets, per_token, chunk_loss=self._chunk_loss, vocab_is_split=True
@@ -134,6 +139,9 @@ class SplitHead(_VocabularyShard):
         logits = F.linear(hidden, weight.to(hidden.dtype))
         after = self.vocab_size - self.first_id - self.rows
         return SumForward.apply(F.pad(logits, (self.first_id, after)), self.group)
+
+    def shard(self) -> Tensor:
+        return local(self.weight)
 
     def _chunk_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Vocabulary-parallel cross-entropy: ranks exchange three scalars a token, not logits."""
@@ -146,3 +154,24 @@ class SplitHead(_VocabularyShard):
         dist.all_reduce(sums, group=self.group)
         scores.div_(sums[0]).scatter_add_(1, rows, -is_own.float())
         return (sums[0].log() - sums[1])[:, 0], scores.to(logits.dtype)
+
+
+class AdaptedSplitEmbedding(SplitEmbedding):
+    lora_scale = 1.0
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens) + row_changes(self, tokens)
+
+
+class AdaptedSplitHead(SplitHead):
+    token_ids: list[int]
+    lora_scale = 1.0
+    tied_to: tuple[nn.Module, ...] = ()
+
+    def shard(self) -> Tensor:
+        owner: Any = self.tied_to[0] if self.tied_to else self
+        weight = super().shard()
+        rows, is_own = self.own(on_device(self.token_ids, weight.device))
+        # Each rank finds the gradient of its own rows only.
+        changes = SumBackward.apply(owner.lora_rows, self.group) * owner.lora_scale
+        return weight.index_add(0, rows, (changes * is_own[:, None]).to(weight.dtype))

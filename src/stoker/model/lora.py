@@ -54,9 +54,7 @@ class AdaptedEmbedding(nn.Embedding):
     lora_scale = 1.0
 
     def forward(self, tokens: Tensor) -> Tensor:
-        one_hot = tokens[..., None] == on_device(self.token_ids, tokens.device)
-        change = one_hot.to(self.lora_rows.dtype) @ self.lora_rows
-        return super().forward(tokens) + change * self.lora_scale
+        return super().forward(tokens) + row_changes(self, tokens)
 
     def matrix(self) -> Tensor:
         return _with_rows(self.weight, self.token_ids, self.lora_rows * self.lora_scale)
@@ -73,6 +71,12 @@ class AdaptedHead(Head):
         if self.tied_to:
             return self.tied_to[0].matrix()
         return _with_rows(self.weight, self.token_ids, self.lora_rows * self.lora_scale)
+
+
+def row_changes(embedding: Any, tokens: Tensor) -> Tensor:
+    """What an adapted embedding adds to each token's frozen row."""
+    one_hot = tokens[..., None] == on_device(embedding.token_ids, tokens.device)
+    return one_hot.to(embedding.lora_rows.dtype) @ embedding.lora_rows * embedding.lora_scale
 
 
 def _with_rows(weight: Tensor, ids: list[int], changes: Tensor) -> Tensor:
@@ -122,11 +126,15 @@ def add_adapters(
 def _adapt_rows(model: Decoder, ids: list[int]) -> None:
     embedding: Any = model.embedding
     head: Any = model.head
-    embedding.__class__, head.__class__ = AdaptedEmbedding, AdaptedHead
-    for table in (embedding,) if model.settings.tied else (embedding, head):
-        table.token_ids = ids
-        table.lora_rows = nn.Parameter(torch.empty(len(ids), model.settings.width, device="meta"))
-    head.tied_to = (embedding,) if model.settings.tied else ()
+    for table, kind in (embedding, AdaptedEmbedding), (head, AdaptedHead):
+        if not isinstance(table.weight, nn.Parameter):  # It is on another stage of a pipeline.
+            continue
+        table.__class__, table.token_ids = kind, ids
+        if table is head and model.settings.tied:
+            head.tied_to = (embedding,)
+        else:
+            rows = torch.empty(len(ids), model.settings.width, device="meta")
+            table.lora_rows = nn.Parameter(rows)
 
 
 def adapted_tables(model: Decoder) -> dict[str, AdaptedEmbedding | AdaptedHead]:
