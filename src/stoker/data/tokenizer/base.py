@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker import files
+from stoker.data.tokenizer.named_templates import to_save
 from stoker.errors import StokerError
 
 TOKENIZER_VERSION = 2
@@ -45,6 +46,7 @@ class Tokenizer(ABC):
             )
         self.opening_ids = [self.start_id] if add_start and self.start_id is not None else []
         self.chat_template: str | None = None
+        self.named_templates: dict[str, str] = {}  # all that the model came with
         self.prompting = Prompting()
         # What the model's maker advises, under the names of Hugging Face's generation_config.json.
         self.sampling_defaults: dict[str, Any] = {}
@@ -141,7 +143,7 @@ class Tokenizer(ABC):
             "bos_token": self.start_token,
             "eos_token": self.end_token,
             "stoker_add_start": self.add_start,
-            "chat_template": self.chat_template,
+            "chat_template": to_save(self.named_templates, self.chat_template),
             "stoker_prompting": asdict(self.prompting),
             "stoker_generation": {
                 "end_ids": self.base_end_ids,

@@ -13,6 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from stoker import files, hub
 from stoker.data.tokenizer.base import Tokenizer
+from stoker.data.tokenizer.named_templates import by_name
 from stoker.data.tokenizer.round_trip import garbled
 from stoker.errors import StokerError
 
@@ -198,7 +199,7 @@ class Pretrained(NamedTuple):
     start_token: str | None
     end_token: str | None
     adds_start: bool
-    chat_template: str | None
+    chat_templates: dict[str, str]
     prompting: dict[str, Any]
 
 
@@ -230,12 +231,10 @@ def read_pretrained(name: str) -> Pretrained:
     can_turn_off = str(config.get("tokenizer_class")).startswith(_CLASSES_WITH_ADD_BOS)
     if loaded.bos_token and (declared is True or (declared is False and can_turn_off)):
         adds_start = declared
-    template = loaded.chat_template
-    if isinstance(template, dict):
-        template = template.get("default")
+    templates = by_name(loaded.chat_template)
     end = loaded.eos_token or loaded.sep_token
     prompting = loaded.init_kwargs.get("stoker_prompting", {})
-    return Pretrained(backend, loaded.bos_token, end, adds_start, template, prompting)
+    return Pretrained(backend, loaded.bos_token, end, adds_start, templates, prompting)
 
 
 def usual_end_token(backend: tokenizers.Tokenizer, name: object) -> str:

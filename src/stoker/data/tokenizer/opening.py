@@ -16,6 +16,7 @@ from stoker.data.tokenizer.base import (
     token_text,
 )
 from stoker.data.tokenizer.belongings import read_belongings
+from stoker.data.tokenizer.named_templates import as_one, read_saved
 from stoker.data.tokenizer.round_trip import require_round_trip
 from stoker.errors import StokerError, require_version
 
@@ -42,10 +43,8 @@ def open_tokenizer(name: str | Path, settings: TokenizerSettings | None = None) 
     if isinstance(tokenizer, huggingface.HuggingFaceTokenizer) and (config or not path.is_file()):
         read_belongings(tokenizer, str(folder if path.exists() else name))
     if "stoker_version" in config:
-        tokenizer.chat_template = config.get("chat_template")
-        # Transformers moves it there when it saves the folder again.
-        if (moved := folder / "chat_template.jinja").is_file():
-            tokenizer.chat_template = moved.read_text("utf-8")
+        tokenizer.named_templates = read_saved(folder, config.get("chat_template"))
+        tokenizer.chat_template = as_one(tokenizer.named_templates)
         tokenizer.use(Prompting(**config.get("stoker_prompting", {})))
     return tokenizer
 
@@ -73,16 +72,17 @@ def _open(
         return pangu.PanguTokenizer(path, end, start, add_start)
     if path.name == modelscope.SAVED_FILE:
         return modelscope.JiebaBpeTokenizer(path, end, start, add_start)
-    template, prompting = None, Prompting()
+    templates: dict[str, str] = {}
+    prompting = Prompting()
     if path.is_file() and settings.merges:
         backend = huggingface.read_gpt2_backend(path, Path(settings.merges).expanduser())
     elif path.is_file() or "stoker_version" in config:
         backend = huggingface.read_json_backend(path)
     else:
         found = huggingface.read_pretrained(str(path if path.exists() else name))
-        backend, template, prompting = (
+        backend, templates, prompting = (
             found.backend,
-            found.chat_template,
+            found.chat_templates,
             Prompting(**found.prompting),
         )
         start, end = (
@@ -95,7 +95,7 @@ def _open(
         require_round_trip(backend, name)
     huggingface.add_tokens(backend, settings.add_tokens or ())
     tokenizer = huggingface.HuggingFaceTokenizer(backend, end, start, add_start)
-    tokenizer.chat_template = template
+    tokenizer.named_templates, tokenizer.chat_template = templates, as_one(templates)
     tokenizer.use(prompting)
     return tokenizer
 
