@@ -97,7 +97,7 @@ def _splits_text_as_qwen2(tokenizer: HuggingFaceTokenizer) -> bool:
 def _leave_qwen2(model: Decoder) -> Family:
     """The family to export as. Given a zero output bias, Llama computes what Qwen2 does."""
     reason = "AutoTokenizer replaces the tokenizer's rules with Qwen's own for any Qwen2 model"
-    if model.settings.width % model.settings.heads:
+    if model.settings.width % model.settings.heads or model.settings.sliding_window:
         console.note(f"{reason}. Load this one with PreTrainedTokenizerFast.")
         return QWEN2
     console.note(f"{reason}, so this one is written as the equivalent Llama.")
