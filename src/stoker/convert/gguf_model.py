@@ -77,6 +77,8 @@ def _unsupported(model: ModelSettings, architecture: Architecture) -> list[str]:
     fixed = dict.fromkeys(OPTIONAL_SETTINGS) | FAMILIES[architecture.name].settings
     if model.rope_scaling == "yarn":
         fixed |= _YARN_TURNS
+    if architecture.name != "gemma3":  # Its context ends before any block's window matters.
+        del fixed["full_attention_layers"]
     names = [
         name
         for name, value in fixed.items()
