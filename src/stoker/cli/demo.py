@@ -13,6 +13,7 @@ from stoker.cli.flags import Parser, path
 from stoker.cli.imports import importing_torch
 from stoker.config.settings import by_section
 from stoker.errors import StokerError
+from stoker.outputs import RUN, require_writable
 
 PROMPT = "def __init__(self"
 # Tests and tables of characters are large, and say little about Python.
@@ -41,6 +42,7 @@ def run(arguments: Namespace) -> None:
         from stoker import api
 
     out: Path = arguments.out
+    require_writable(out, RUN)  # before the corpus is put beside it
     corpus = out.resolve().with_name(f"{out.resolve().name}-stdlib.jsonl")
     if not corpus.exists():
         _write_corpus(corpus)

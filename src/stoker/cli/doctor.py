@@ -14,6 +14,8 @@ from stoker.config.parsing import number
 from stoker.doctor.findings import Diagnosis
 from stoker.doctor.running.scratch import launched_rank
 from stoker.errors import StokerError
+from stoker.output_marks import TextOutput
+from stoker.outputs import require_writable
 
 STYLES = {
     "verdict": "bold",
@@ -23,6 +25,7 @@ STYLES = {
     "fix": "green",
     "aside": "dim",
 }
+FINDINGS_FILE = TextOutput("the findings of an earlier examination")
 WIDEST = 100
 SWITCHES = ("-h", "--help", "--", "--prove", "--resume")
 # Chinese may break after any character, but not before its punctuation.
@@ -103,14 +106,15 @@ def split_after_script(words: Sequence[str]) -> tuple[Sequence[str], Sequence[st
 def run(arguments: Namespace) -> int:
     if arguments.json and not arguments.json.parent.is_dir():
         raise StokerError(f"--json: there is no folder {arguments.json.parent}.")
-    if arguments.json and arguments.json.resolve() == arguments.target.resolve():
-        raise StokerError(f"--json would overwrite {arguments.target}, which is to be examined.")
+    if arguments.json:
+        inputs = {"what is examined": [arguments.target]}
+        require_writable(arguments.json, FINDINGS_FILE.kind, inputs, "--json")
     diagnosis = _examine(arguments)
     if launched_rank():
         return 0
     if arguments.json:
         report = json.dumps(diagnosis.to_json(arguments.lang), indent=2, ensure_ascii=False)
-        arguments.json.write_text(report + "\n", encoding="utf-8", errors="backslashreplace")
+        FINDINGS_FILE.write(arguments.json, report)
     for role, text in diagnosis.lines(arguments.lang):
         for line in console.printable(text).split("\n"):
             console.say(_wrapped(line) if console.stdout.is_terminal else line, STYLES.get(role))

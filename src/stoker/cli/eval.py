@@ -59,9 +59,10 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> None:
     with importing_torch():
-        from stoker.evaluation.evaluate import Request, evaluate
+        from stoker.evaluation.evaluate import evaluate
+        from stoker.evaluation.request import SCORES_FILE, Request
 
     request = Request(**{name: getattr(arguments, name) for name in Request._fields})
     scores = evaluate(arguments.model, arguments.checkpoint, arguments.given, request)
     if arguments.json:
-        arguments.json.write_text(json.dumps(scores) + "\n")
+        SCORES_FILE.write(arguments.json, json.dumps(scores))

@@ -9,6 +9,10 @@ from stoker.cli.flags import Parser, path
 from stoker.cli.imports import importing_torch
 from stoker.cli.train import ESSENTIALS
 from stoker.config.parsing import number
+from stoker.output_marks import TextOutput
+from stoker.outputs import inputs_of, require_writable
+
+PLAN_FILE = TextOutput("an earlier plan")
 
 
 def add_flags(parser: Parser) -> None:
@@ -40,6 +44,9 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    if arguments.json:
+        inputs = inputs_of(arguments.given) | {"--config": [arguments.config]}
+        require_writable(arguments.json, PLAN_FILE.kind, inputs, "--json")
     with importing_torch():
         from stoker.trainer.plan import Hardware, make_plan, show_plan
 
@@ -47,5 +54,4 @@ def run(arguments: Namespace) -> None:
     plan = make_plan(arguments.given, arguments.devices, arguments.device_memory, hardware)
     show_plan(plan)
     if arguments.json:
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        arguments.json.write_text(json.dumps(plan.figures, indent=2) + "\n")
+        PLAN_FILE.write(arguments.json, json.dumps(plan.figures, indent=2))

@@ -24,6 +24,12 @@ from stoker.errors import StokerError
 
 Opened = TypeVar("Opened")
 _BACKUP_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Stoker can make all of this again.\n"
+# Every other setting of the data is in the key of examples, so that a new one cannot be forgotten.
+_NOT_IN_EXAMPLES = (
+    *("path", "eval_path", "cache", "weights", "split", "split_rounding"),  # which files, and where
+    *("pack", "isolate_documents", "reset_positions", "mask_after_end"),  # how batches are made
+    *("format", "separator"),  # The tokenizer's `prompting` has these.
+)
 
 
 class Cache:
@@ -73,7 +79,13 @@ class Cache:
     def examples(self, builder: ExampleBuilder) -> ExampleStore:
         data, tokenizer = builder.data, builder.encoder.tokenizer
         template = builder.encoder.template.full_source
-        framing = [asdict(tokenizer.prompting), template, tokenizer.start_token]
+        framing = [
+            asdict(tokenizer.prompting),
+            template,
+            tokenizer.start_token,
+            builder.encoder.template.stop_ids,
+        ]
+        framing += [{k: v for k, v in asdict(data).items() if k not in _NOT_IN_EXAMPLES}]
         recipe = [EXAMPLES_VERSION, tokenizer.fingerprint, *framing, *builder.recipe()]
         prefix = self.folder / f"examples-{_key([Documents(builder.files, data)], recipe)}"
         with self._entry(prefix):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import console, files
+from stoker import console
 from stoker.config.settings import Settings
 from stoker.data.batches import Collator
 from stoker.data.cache import Cache
@@ -22,7 +22,7 @@ from stoker.errors import StokerError
 from stoker.evaluation.contamination import check_contamination
 from stoker.evaluation.likelihood import Scorer
 from stoker.evaluation.multiple_choice import Asking, Benchmark, benchmark_names, with_error
-from stoker.evaluation.request import Request, show_figure
+from stoker.evaluation.request import PREDICTIONS_FILE, Request, show_figure
 from stoker.extras import import_extra
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import Trained
@@ -170,5 +170,7 @@ def _write_predictions(path: Path, benchmark: Benchmark, log_probs: np.ndarray) 
         }
         for each, own in zip(benchmark.posed, benchmark.by_question(log_probs), strict=True)
     )
-    files.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    PREDICTIONS_FILE.write(
+        path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    )
     show_figure("predictions", str(path))

@@ -1,9 +1,7 @@
 """`stoker eval`: what kind of data it is given; the loss, and for examples the answers' scores."""
 
-import itertools
 import json
 import math
-import os
 import tempfile
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -25,18 +23,26 @@ from stoker.data.examples.templates import template_for
 from stoker.data.formats import choose_format, prefer_chat_template, set_prompt_format
 from stoker.data.pretrain.corpus import find_sources, tokenised, whole
 from stoker.data.pretrain.windows import EvaluationSequences
-from stoker.data.sources import PREDICTIONS, find_files, find_tables, require_paths, store_prefix
+from stoker.data.sources import find_tables, require_paths, store_prefix
 from stoker.data.tokenizer import Tokenizer
 from stoker.device import Compute, choose_compute
 from stoker.errors import StokerError
 from stoker.evaluation import benchmarks, predictions
-from stoker.evaluation.request import Request, show_figure
+from stoker.evaluation.request import (
+    PREDICTIONS_FILE,
+    Request,
+    predictions_file,
+    require_writable_files,
+    show_figure,
+)
 from stoker.evaluation.rouge_bleu import SCORERS, overlap_scores
 from stoker.extras import note_missing
 from stoker.model.decoder import Decoder
 from stoker.objectives.loss import Score, sum_losses
 from stoker.objectives.pretrain import text_batches
 from stoker.objectives.sft import example_batches
+from stoker.outputs import inputs_of
+from stoker.trainer.inputs import model_inputs
 from stoker.trainer.trained import Trained, open_trained
 
 LONGEST_DEFAULT_WINDOW = 1024
@@ -48,15 +54,15 @@ def evaluate(
     model: str, checkpoint: str, given: dict[str, Any], request: Request
 ) -> dict[str, Any]:
     """Prints each score as it comes, and returns them all."""
+    require_writable_files(
+        request, inputs_of(given) | model_inputs(model) | {"--tasks": request.tasks}
+    )
     trained = open_trained(model, checkpoint)
     if request.include_path and not request.tasks:
         raise StokerError("--include_path is a folder of lm-eval's tasks. Name one with --tasks.")
     if request.tasks:
-        _make_folders(request)
         return benchmarks.on_tasks(trained, given, request)
     data = Settings.from_flat(given).data
-    _require_not_data([request.json, request.predictions], data)
-    _make_folders(request)
     if request.choices or _holds_questions(data, trained):
         return benchmarks.on_questions(trained, given, request)
 
@@ -74,11 +80,6 @@ def evaluate(
         return _on_examples(trained, settings, collate, compute, cache, request)
 
 
-def _make_folders(request: Request) -> None:
-    for output in filter(None, [request.json, request.predictions]):
-        output.parent.mkdir(parents=True, exist_ok=True)
-
-
 def _holds_questions(data: DataSettings, trained: Trained) -> bool:
     """Not where the user, or the run that was tuned on such rows, names the model's input."""
     paths, of_run = require_paths(data.path), (trained.run_settings or Settings()).data
@@ -94,16 +95,6 @@ def _holds_questions(data: DataSettings, trained: Trained) -> bool:
         console.note("The rows are read as the run read them. For accuracy, add --choices text.")
         return False
     return True
-
-
-def _require_not_data(outputs: list[Path | None], data: DataSettings) -> None:
-    with console.muted():
-        paths = [path for path in require_paths(data.path) if not store_prefix(path)]
-        found = find_files(paths, data)
-    read = [*found.files, *found.validation, *itertools.chain(*found.left_out.values())]
-    for output in filter(None, outputs):
-        if output.exists() and any(map(output.samefile, read)):
-            raise StokerError(f"{output} is part of data.path, and would be overwritten.")
 
 
 def _settings(trained: Trained, given: dict[str, Any]) -> Settings:
@@ -162,6 +153,9 @@ def _on_examples(
     data, seq_len = settings.data, settings.train.seq_len
     encoder = Encoder(template_for(trained.tokenizer))
     files = find_tables(require_paths(data.path), data, "test").show("test").files
+    if request.max_new_tokens != 0:
+        folder = trained.checkpoint.path.parents[1] if trained.checkpoint else Path()
+        out = predictions_file(request, folder, files[0])
     builder = ExampleBuilder(files, data, encoder, seq_len)
     everything = _checked(builder, cache)
     everything.store.account.show()
@@ -179,14 +173,9 @@ def _on_examples(
     wanted = set(chosen.numbers.tolist())
     examples = [example for at, example in enumerate(builder.examples()) if at in wanted]
     limit = request.max_new_tokens or predictions.default_answer_tokens(examples, seq_len)
-    cut_start, out = (
-        data.too_long == "cut_start",
-        _predictions_file(request, trained, builder.files[0]),
-    )
-    if not os.access(out.parent, os.W_OK):
-        raise StokerError(f"{out} cannot be written. Name another file with --predictions.")
+    cut_start = data.too_long == "cut_start"
     made = predictions.predict(model, encoder, examples, seq_len, limit, cut_start)
-    out.write_text("".join(json.dumps(asdict(p), ensure_ascii=False) + "\n" for p in made), "utf-8")
+    PREDICTIONS_FILE.write(out, "\n".join(json.dumps(asdict(p), ensure_ascii=False) for p in made))
     overlap = overlap_scores([each.prediction for each in made], [each.target for each in made])
     matches = sum(each.prediction.strip() == each.target.strip() for each in made)
     overlap["exact_match"] = matches / len(made)
@@ -211,15 +200,6 @@ def _checked(builder: ExampleBuilder, cache: Cache) -> Selection:
             "from: give them to `stoker dpo --data.eval_path`. For the loss of the chosen "
             "answers alone, name their columns with --data.source and --data.target."
         ) from None
-
-
-def _predictions_file(request: Request, trained: Trained, data_file: Path) -> Path:
-    if request.predictions:
-        return request.predictions
-    if request.json:
-        return request.json.with_suffix(PREDICTIONS)
-    folder = trained.checkpoint.path.parents[1] if trained.checkpoint else Path()
-    return folder / f"{data_file.stem}{PREDICTIONS}"
 
 
 def _loss(

@@ -9,19 +9,21 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from stoker import __version__, console, files
+from stoker import __version__, console
 from stoker.doctor.logs import read_log
 from stoker.doctor.logs.curves import Curves
 from stoker.doctor.symptoms import diagnose_log
 from stoker.errors import StokerError
 from stoker.extras import is_usable
+from stoker.output_marks import TextOutput
+from stoker.outputs import RUN_REPORT, Kind, require_writable
 from stoker.report import rewards
 from stoker.report.charts import chart_data
 from stoker.report.tables import Tables
 
-FILE_NAME = "report.html"
-# Marks our reports, so that a user's own file is never overwritten.
-SIGNATURE = "<!doctype html>\n<!-- stoker report -->\n"
+PAGE = TextOutput("a Stoker report")
+OPENING = "<!doctype html>\n<!-- stoker report, version 2 -->\n"
+OPENING_OF_VERSION_1 = b"<!doctype html>\n<!-- stoker report -->\n"  # It has no checksum.
 
 
 def write_report(
@@ -29,12 +31,11 @@ def write_report(
 ) -> Path:
     """Returns where the page is: by default inside a single run, or else in the current folder."""
     if out is None:
-        out = (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / FILE_NAME
-    _require_ours_or_absent(out)
+        out = (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / RUN_REPORT
+    kind = Kind(_objection, is_passed_over=True, name_in_run=RUN_REPORT)
+    require_writable(out, kind, {"the logs": paths}, "file with `stoker report --out`")
     runs = [read_log(path, encoding) for path in paths]
-    target = out.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(target, render(_told_apart(runs, paths), lang))
+    PAGE.write(out, render(_told_apart(runs, paths), lang))
     return out
 
 
@@ -56,7 +57,7 @@ def render(runs: Sequence[Curves], lang: str = "en") -> str:
     tables, charts = [Tables.of(run, lang) for run in shown], chart_data(shown, noisy)
     for table, chart in zip(tables, charts, strict=True):
         chart["marks"] = [{"step": e.step, "kind": e.kind, "label": e.label} for e in table.events]
-    return SIGNATURE + templates.get_template("page.html").render(
+    return OPENING + templates.get_template("page.html").render(
         runs=tables,
         diagnoses=[diagnose_log(run) for run in runs],
         lang=lang,
@@ -93,13 +94,9 @@ def _told_apart(runs: list[Curves], paths: Sequence[Path]) -> list[Curves]:
     ]
 
 
-def _require_ours_or_absent(out: Path) -> None:
+def _objection(out: Path) -> str | None:
     if out.is_file():
-        with out.open(encoding="utf-8", errors="replace") as file:
-            if file.read(len(SIGNATURE)) == SIGNATURE:
-                return
-    if out.exists():
-        raise StokerError(
-            f"{out} exists and is not a Stoker report. "
-            "Move it, or name another file with `stoker report --out`."
-        )
+        with out.open("rb") as file:
+            if file.read(len(OPENING_OF_VERSION_1)) == OPENING_OF_VERSION_1:
+                return None
+    return PAGE.objection(out)

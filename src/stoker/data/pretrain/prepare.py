@@ -16,7 +16,7 @@ from stoker.data.prefetch import prefetch
 from stoker.data.pretrain import indexed
 from stoker.data.pretrain.documents import Documents, Text
 from stoker.data.pretrain.holdout import DOCUMENT_ROW, choose_validation
-from stoker.data.pretrain.store import Store, StoreInfo, entropy, is_ours, store_file
+from stoker.data.pretrain.store import Store, StoreInfo, entropy
 from stoker.data.readers import DECOMPRESSORS
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
@@ -51,14 +51,6 @@ def write_store(
             partial["tokenizer"].mkdir()
             tokenizer.save(partial["tokenizer"])
     return Store(prefix)
-
-
-def require_free_prefix(prefix: Path) -> None:
-    if is_ours(prefix):
-        return
-    for path in (store_file(prefix, name) for name in ("json", "bin", "idx", "tokenizer")):
-        if path.exists():
-            raise StokerError(f"{path} exists and Stoker did not make it. Choose another --out.")
 
 
 def require_space_for(documents: Documents, prefix: Path, remedy: str) -> None:

@@ -1,5 +1,6 @@
 """`stoker prepare`: a store at a prefix of the user's choice, with its tokenizer beside it."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +8,14 @@ from stoker import files
 from stoker.config.settings import Settings, fill
 from stoker.data.pretrain.corpus import default_vocab_size, find_sources, named_tokenizer
 from stoker.data.pretrain.documents import Documents
-from stoker.data.pretrain.prepare import require_free_prefix, require_space_for, write_store
-from stoker.data.pretrain.store import Store
+from stoker.data.pretrain.prepare import require_space_for, write_store
+from stoker.data.pretrain.store import Store, is_ours, store_file
 from stoker.data.tokenizer.bpe import train_bpe
 from stoker.errors import StokerError
+from stoker.output_marks import MANIFEST, FolderOutput
+from stoker.outputs import Inputs, Kind, inputs_of, require_writable
+
+TOKENIZER_FOLDER = FolderOutput("tokenizer")
 
 
 def prepare_store(prefix: Path, settings: Settings) -> Store:
@@ -23,7 +28,7 @@ def prepare_store(prefix: Path, settings: Settings) -> Store:
     (documents, *_), _ = find_sources(paths, replace(settings.data, eval_path=paths))
     if not isinstance(documents, Documents):
         raise StokerError(f"{documents.prefix} is a prepared store already. Give it to `train`.")
-    require_free_prefix(prefix)
+    _require_writable_prefix(prefix, inputs_of(settings.flat()) | {"data.path": documents.files})
     require_space_for(documents, prefix, "choose another --out")
 
     def refuse() -> None:
@@ -37,4 +42,30 @@ def prepare_store(prefix: Path, settings: Settings) -> Store:
             tokenizer = train_bpe(documents.read("Sampling"), wanted)
         parses = settings.data.parse_special_tokens
         tokenizer.use(replace(tokenizer.prompting, parse_special_tokens=parses))
-        return write_store(documents, tokenizer, prefix, with_tokenizer=True)
+        store = write_store(documents, tokenizer, prefix, with_tokenizer=True)
+        TOKENIZER_FOLDER.write_manifest(store_file(prefix, "tokenizer"))
+        return store
+
+
+def _require_writable_prefix(prefix: Path, inputs: Inputs) -> None:
+    def objection(path: Path) -> str | None:
+        if not is_ours(prefix):
+            return f"{path} exists and Stoker did not make it."
+        if path.suffix == ".tokenizer" and (path / MANIFEST).exists():
+            return TOKENIZER_FOLDER.objection(path)
+        if path.suffix == ".bin" and _holds_other_tokens(prefix):
+            return f"{path} has changed since Stoker wrote it, and is kept unless you delete it."
+        return None
+
+    for ending in ("json", "bin", "idx", "tokenizer"):
+        kind = Kind(objection, is_folder=ending == "tokenizer", is_passed_over=True)
+        require_writable(store_file(prefix, ending), kind, inputs)
+
+
+def _holds_other_tokens(prefix: Path) -> bool:
+    """As when Megatron's own tool has since written to the same prefix."""
+    if not store_file(prefix, "idx").exists():
+        return False  # Writing it was cut short.
+    with store_file(prefix, "bin").open("rb") as tokens:
+        fingerprint = hashlib.file_digest(tokens, "sha256").hexdigest()[:32]
+    return fingerprint.encode() not in store_file(prefix, "json").read_bytes()
