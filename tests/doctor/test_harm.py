@@ -37,18 +37,10 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def overlay_alone(monkeypatch, request):
+def overlay_alone(request):
     """Most tests switch the kernel's backstop off, to show that the overlay needs none."""
     if "backstop" not in request.node.name:
-        with_all = subprocess.Popen
-
-        def without_landlock(command, **options):
-            if command[-1] == "stoker.doctor.running.keeper":
-                code = "from stoker.doctor.running.keeper import *; landlock.version = int; main()"
-                command = [sys.executable, "-c", code]
-            return with_all(command, **options)
-
-        monkeypatch.setattr(subprocess, "Popen", without_landlock)
+        request.getfixturevalue("without_landlock")
 
 
 def snapshot():
@@ -213,10 +205,11 @@ def test_downloads_are_kept_but_checkpoints_beside_them_are_safe(tmp_path, monke
 
 
 @pytest.mark.skipif(not landlock.version(), reason="the kernel has no Landlock")
-def test_the_backstop_refuses_other_programs():
+def test_the_backstop_refuses_native_code():
     output = sandboxed("""
-        import os
-        print(os.system("rm -rf out") != 0, os.system("echo 1 > out/last.pt") != 0)
+        import ctypes, os
+        libc = ctypes.CDLL(None)
+        print(libc.unlink(b"out/last.pt") != 0, libc.system(b"echo 1 > out/last.pt") != 0)
         os.renames("out/last.pt", "old/last.pt")
     """)
     assert output.splitlines()[-1] == "True True"

@@ -148,6 +148,7 @@ def _examine(arguments: Namespace) -> Diagnosis:
 def _examine_script(arguments: Namespace) -> Diagnosis:
     from stoker.doctor.live import examine
     from stoker.doctor.running.script import Script
+    from stoker.doctor.running.stopped import describe_stops
 
     if (arguments.prove or arguments.resume) and launched_rank() is not None:
         raise StokerError("--prove and --resume need one process. Run them without a launcher.")
@@ -168,6 +169,7 @@ def _examine_script(arguments: Namespace) -> Diagnosis:
         from stoker.trainer.reference import train_reference
 
         prove(script, record, diagnosis, arguments.steps, train_reference)
+    diagnosis.context += describe_stops(script.stops)
     return diagnosis
 
 

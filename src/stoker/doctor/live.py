@@ -14,11 +14,11 @@ from stoker.doctor.running.watching import Outcome
 def examine(script: Script, fast_forward: float) -> tuple[Diagnosis, dict[str, Any]]:
     """Also returns the record. Under a launcher, only rank 0's diagnosis holds anything."""
     outcome = script.watched({"fast_forward": fast_forward})
-    diagnosis = Diagnosis() if scratch.launched_rank() else _diagnose(outcome, script.timeout)
+    diagnosis = Diagnosis() if scratch.launched_rank() else _diagnose(outcome, script)
     return diagnosis, outcome.record
 
 
-def _diagnose(outcome: Outcome, timeout: float) -> Diagnosis:
+def _diagnose(outcome: Outcome, script: Script) -> Diagnosis:
     diagnosis = Diagnosis()
     steps = len(outcome.record.get("steps", ()))
     if outcome.record:
@@ -27,11 +27,11 @@ def _diagnose(outcome: Outcome, timeout: float) -> Diagnosis:
         diagnosis = judge(outcome.record)
     if outcome.ending == "crash" and outcome.record:
         # What was found on the way may be the cause, so it comes first.
-        diagnosis.findings.insert(len(diagnosis.errors), _crash(outcome, steps))
+        diagnosis.findings.insert(len(diagnosis.errors), _crash(outcome, steps, bool(script.stops)))
         diagnosis.checked.append("crash")
     elif not steps and not diagnosis.errors:
         diagnosis = Diagnosis(context=diagnosis.context)  # No training was seen, so none passed.
-    if ending := _ending(outcome, steps, timeout):
+    if ending := _ending(outcome, steps, script.timeout):
         diagnosis.context.append(ending)
         if outcome.tail and (outcome.ending == "crash" or not steps):
             tail = "".join(f"\n  | {line}" for line in outcome.tail.split("\n"))
@@ -45,6 +45,13 @@ def _ending(outcome: Outcome, steps: int, timeout: float) -> Text | None:
         return Text(
             f"The script crashed ({how}) after {steps} optimizer step(s).",
             f"脚本在 {steps} 个优化器步之后崩溃（{how.zh}）。",
+        )
+    if outcome.ending == "refused":
+        return Text(
+            f"The script ended after {steps} optimizer step(s), as it could not go on without what "
+            "the doctor stopped. Switch that off to have more examined.",
+            f"脚本离不开被 doctor 拦下的操作，在 {steps} 个优化器步之后结束。"
+            "关闭该操作即可检查更多内容。",
         )
     if outcome.ending == "disk":
         return Text(
@@ -79,7 +86,7 @@ def _how(status: int | None) -> Text:
     return Text(f"exit status {status}", f"退出码 {status}")
 
 
-def _crash(outcome: Outcome, steps: int) -> Finding:
+def _crash(outcome: Outcome, steps: int, has_stops: bool) -> Finding:
     lines = outcome.tail.split("\n")
     error = next((line for line in lines[::-1] if "Error: " in line), lines[-1]).strip()
     how = _how(outcome.status)
@@ -87,7 +94,14 @@ def _crash(outcome: Outcome, steps: int) -> Finding:
         "Mend the error in the output above, and run the doctor again.",
         "先修复上面输出中的错误，再重新运行 doctor。",
     )
-    if "Permission denied" in outcome.tail:
+    if has_stops:
+        fix = Text(
+            f"{fix} If the script needs the result of something that the doctor stopped, the crash "
+            "is the doctor's own: do that beforehand, or switch it off.",
+            f"{fix.zh}如果脚本需要被 doctor 拦下的操作的结果，这次崩溃就来自 doctor："
+            "请事先完成该操作，或关闭它。",
+        )
+    elif "Permission denied" in outcome.tail:
         fix = Text(
             f"{fix} The refusal may be the doctor's own: it lets no native code or other program "
             "write to your files. If so, prepare those files first, or switch that writing off.",

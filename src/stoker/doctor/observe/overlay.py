@@ -1,8 +1,9 @@
 """A copy-on-write view of the file system, kept on disk so that all processes share it.
 
 `upper/` mirrors the paths that the script has written. `hidden/` mirrors those it has deleted: a
-mark there hides the user's own ("lower") path and all below it. Everything here calls `posix`,
-because `os` is what the sandbox replaces.
+mark there hides the user's own ("lower") path and all below it. In a cache of downloads, new
+paths are made for real and marked in `added/`, while what was there before is protected like any
+other file. Everything here calls `posix`, because `os` is what the sandbox replaces.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-GONE = ".stoker-gone"
+MARK = ".stoker-mark"
 # A link whose target starts so stands for a lower file, which can thus move without being copied.
 BORROWED = "/./././."
 LARGE = 64 * 2**20
@@ -53,6 +54,50 @@ def _make_folders(real: str) -> None:
             posix.mkdir(real)
 
 
+def _is_marked(mirror: str, path: str) -> bool:
+    """Whether the path, or a folder above it, has a mark in the mirror."""
+    for part in path.split("/")[1:]:
+        mirror += f"/{part}"
+        if not posix.access(mirror, os.F_OK):
+            return False
+        if posix.access(f"{mirror}/{MARK}", os.F_OK):
+            return True
+    return False
+
+
+def _copy_content(real: str, descriptor: int) -> None:
+    import shutil
+
+    with (
+        os.fdopen(posix.open(real, os.O_RDONLY), "rb") as original,
+        os.fdopen(descriptor, "wb", closefd=False) as copy,
+    ):
+        shutil.copyfileobj(original, copy)
+
+
+def _move(source: str, destination: str) -> None:
+    """A cache may be on another disk than the scratch folder."""
+    try:
+        return posix.rename(source, destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+    if stat.S_ISDIR(mode := _mode(source)):
+        _make_folders(destination)
+        for name in posix.listdir(source):
+            _move(f"{source}/{name}", f"{destination}/{name}")
+        return posix.rmdir(source)
+    with contextlib.suppress(FileNotFoundError):
+        posix.unlink(destination)
+    if target := _target(source):
+        posix.symlink(target, destination)
+    else:
+        flags = os.O_WRONLY | os.O_CREAT
+        with os.fdopen(posix.open(destination, flags, stat.S_IMODE(mode)), "wb") as copy:
+            _copy_content(source, copy.fileno())
+    return posix.unlink(source)
+
+
 def _path_of(descriptor: int) -> str:
     if sys.platform == "darwin":
         import fcntl
@@ -64,8 +109,9 @@ def _path_of(descriptor: int) -> str:
 class Overlay:
     """Methods take paths from `resolve`. A "real" path is one to hand to the system."""
 
-    def __init__(self, folder: str, passing: Sequence[str]) -> None:
+    def __init__(self, folder: str, passing: Sequence[str], caches: Sequence[str]) -> None:
         self._folder = folder
+        self._caches, self._added = tuple(f"{path}/" for path in caches), f"{folder}/added"
         self._upper, self._hidden = f"{folder}/upper", f"{folder}/hidden"
         self._passing = tuple(f"{path}/" for path in (folder, "/proc", *passing))
         self._libraries = [(root, f"{self._upper}{os.path.realpath(root)}") for root in LIBRARIES]
@@ -73,7 +119,20 @@ class Overlay:
 
     def passes(self, path: str) -> bool:
         """Whether changes to this path are made for real."""
-        return f"{path}/".startswith(self._passing)
+        if f"{path}/".startswith(self._passing):
+            return True
+        if not path.startswith(self._caches) or self._is_hidden(path):
+            return False
+        # A lock holds nothing, and has to be the one that other jobs wait for.
+        is_lock = path.endswith(".lock") and _mode(path) and not posix.lstat(path).st_size
+        return bool(is_lock) or _is_marked(self._added, path)
+
+    def is_open_to_native_code(self, given: Any) -> bool:
+        """Whether code that sees neither the overlay nor its links may change this path."""
+        path = os.path.normpath(os.path.join(posix.getcwd(), os.fsdecode(given)))  # noqa: PTH118
+        if path.startswith(f"{self._upper}/"):  # It has been diverted already.
+            return True
+        return self.passes(path) and self.passes(self.resolve(given)) and path[:6] != "/proc/"
 
     def as_seen(self, real: str) -> str:
         return real.removeprefix(self._upper) or "/"
@@ -148,6 +207,7 @@ class Overlay:
 
     def writable(self, path: str, keep: bool = True) -> str:
         """Where to write the file, with its content there already if `keep`."""
+        self._add_to_cache(path)
         real = self.real(path)
         mode = _mode(real)
         if mode and not stat.S_ISREG(mode):  # Devices and pipes hold nothing to protect.
@@ -166,6 +226,7 @@ class Overlay:
         """Where to make a folder, link or file that must not exist yet."""
         if _mode(self.real(path)):
             raise failure(errno.EEXIST, path)
+        self._add_to_cache(path)
         return self._place(path)
 
     def make_folder(self, path: str, mode: int) -> None:
@@ -190,7 +251,9 @@ class Overlay:
             raise failure(errno.EINVAL, source)
         if _mode(self.real(destination)):
             self._require_removable(destination, is_folder)
-        posix.rename(self._lift(source, self.passes(destination)), self._place(destination))
+        if self.passes(source) or not source.startswith(self._caches):
+            self._add_to_cache(destination)
+        _move(self._lift(source, self.passes(destination)), self._place(destination))
         self._hide(destination)
         self._hide(source)
 
@@ -198,6 +261,13 @@ class Overlay:
         posix.lstat(self.real(source))
         vacant = self.vacant(destination)
         posix.link(self._lift(source, self.passes(destination)), vacant, follow_symlinks=False)
+
+    def _add_to_cache(self, path: str) -> None:
+        """Lets a new path in a cache pass, so that a download is kept."""
+        if not path.startswith(self._caches) or self.passes(path) or self._is_hidden(path):
+            return
+        if _mode(_parent(path)) and not _mode(path) and not _mode(self._upper + path):
+            _make_folders(f"{self._added}{path}/{MARK}")
 
     def _place(self, path: str) -> str:
         """Missing parents are made: a refused `os.system("mkdir ...")` must not end the script."""
@@ -213,8 +283,10 @@ class Overlay:
         if stat.S_ISDIR(mode) and not self.passes(path):
             _make_folders(upper)
             for name in self.names(path):
-                if not self.passes(f"{path}/{name}"):
-                    self._lift(f"{path}/{name}", copy)
+                if not self.passes(child := f"{path}/{name}"):
+                    self._lift(child, copy)
+                elif _is_marked(self._added, child):
+                    _move(child, self._upper + child)
         elif copy and stat.S_ISREG(mode):
             self.writable(path)
         elif not _mode(upper):
@@ -222,7 +294,6 @@ class Overlay:
         return upper
 
     def _copy(self, real: str, upper: str, keep: bool) -> None:
-        import shutil
         import threading
 
         status, disk = posix.stat(real), posix.statvfs(self._folder)
@@ -231,8 +302,7 @@ class Overlay:
         partial = f"{self._folder}/copy-{posix.getpid()}-{threading.get_ident()}"
         with os.fdopen(posix.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as copy:
             if keep:
-                with os.fdopen(posix.open(real, os.O_RDONLY), "rb") as original:
-                    shutil.copyfileobj(original, copy)
+                _copy_content(real, copy.fileno())
         posix.chmod(partial, stat.S_IMODE(status.st_mode))
         posix.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
         if real.startswith(BORROWED):
@@ -251,14 +321,7 @@ class Overlay:
     def _hide(self, path: str) -> None:
         if not self.passes(path) and _mode(path) and not self._is_hidden(path):
             self._place(path)
-            _make_folders(f"{self._hidden}{path}/{GONE}")
+            _make_folders(f"{self._hidden}{path}/{MARK}")
 
     def _is_hidden(self, path: str) -> bool:
-        mirror = self._hidden
-        for part in path.split("/")[1:]:
-            mirror += f"/{part}"
-            if not posix.access(mirror, os.F_OK):
-                return False
-            if posix.access(f"{mirror}/{GONE}", os.F_OK):
-                return True
-        return False
+        return _is_marked(self._hidden, path)

@@ -7,15 +7,20 @@ import os
 import sys
 from typing import Any
 
-from . import native, sandbox
+from . import native, network, programs, sandbox, uploaders
 from .importing import after_import
 from .overlay import Overlay
+from .stops import Stops
 
 
 def start(folder: str) -> None:
-    overlay = Overlay(**json.loads(os.environ["STOKER_DOCTOR_OVERLAY"]))
+    places = json.loads(os.environ["STOKER_DOCTOR_OVERLAY"])
+    overlay, stops = Overlay(**places), Stops(places["folder"])
     sandbox.install(overlay)
     native.install(overlay)
+    network.install(places["folder"], stops)
+    uploaders.install(overlay, stops)
+    programs.install(overlay, stops)
     _announce_the_end(folder)
 
     from . import loops

@@ -11,6 +11,7 @@ SETTINGS = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` rewrites the index.
     # These download from Rust, past the overlay.
     "HF_HUB_DISABLE_XET": "1",
     "HF_HUB_ENABLE_HF_TRANSFER": "0",
@@ -56,11 +57,17 @@ def caches(script: Path) -> list[Path]:
     return sorted(path for path in folders if not any(w.is_relative_to(path) for w in work))
 
 
-def environment(folder: Path, passing: list[Path], settings: dict[str, Any]) -> dict[str, str]:
+def environment(folder: Path, writable: list[Path], settings: dict[str, Any]) -> dict[str, str]:
     """`folder` is this doctor's own, inside the scratch folder."""
     shared = folder.parent
     (temporary := shared / "tmp").mkdir(exist_ok=True)
-    overlay = {"folder": str(shared), "passing": list(map(str, passing))}
+    # Compilers write past the overlay. In the other caches only new files are written for real.
+    passing = {path.resolve() for path in _compiler_caches().values()}.intersection(writable)
+    overlay = {
+        "folder": str(shared),
+        "passing": list(map(str, passing)),
+        "caches": [str(path) for path in writable if path not in passing],
+    }
     ours = {
         "STOKER_DOCTOR_DIR": str(folder),
         "STOKER_DOCTOR_OVERLAY": json.dumps(overlay),

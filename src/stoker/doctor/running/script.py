@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from stoker import console
 from stoker.doctor.running import scratch
 from stoker.doctor.running.child import Child, running
 from stoker.doctor.running.environment import environment
+from stoker.doctor.running.stopped import Stop, read_stops
 from stoker.doctor.running.watching import Outcome, watch
 from stoker.errors import StokerError
 
@@ -27,6 +28,7 @@ class Script:
     args: Sequence[str]
     python: str
     timeout: float
+    stops: list[Stop] = field(default_factory=list)  # of all its launches so far
 
     @classmethod
     def checked(
@@ -42,11 +44,14 @@ class Script:
         _require_boot(interpreter)
         return cls(path, args, interpreter, timeout)
 
+    @contextlib.contextmanager
     def running(
         self, settings: dict[str, Any], more_args: Sequence[str] = (), shared: Path | None = None
-    ) -> contextlib.AbstractContextManager[Child]:
+    ) -> Iterator[Child]:
         words = [str(self.path), *self.args, *more_args]
-        return running(self.python, words, self.path, settings, shared)
+        with running(self.python, words, self.path, settings, shared) as child:
+            yield child
+            self.stops += read_stops(child.folder.parent)
 
     def watched(
         self, settings: dict[str, Any], more_args: Sequence[str] = (), shared: Path | None = None

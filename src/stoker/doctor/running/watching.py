@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from stoker.doctor.observe.stops import REFUSAL
 from stoker.doctor.running.child import Child
 from stoker.doctor.running.scratch import launched_rank
 
@@ -18,7 +20,7 @@ SETTLING_SECONDS = 0.3  # from a dying process's last record to its mark
 DYING_SECONDS = 10
 RESERVED_BYTES = 2**30
 
-Ending = Literal["enough", "exit", "crash", "timeout", "disk"]
+Ending = Literal["enough", "exit", "crash", "timeout", "disk", "refused"]
 
 
 @dataclass
@@ -37,6 +39,11 @@ def watch(child: Child, timeout: float, on_progress: Callable[[int], None]) -> O
     outcome = Outcome(ending, record, child.status, child.tail())
     if (rank := launched_rank()) is not None:
         _agree(outcome, child.folder.parent, rank)
+    errors = [
+        line for line in outcome.tail.split("\n") if re.match(r"\S*\w(Error|Exception)", line)
+    ]
+    if outcome.ending == "crash" and errors and REFUSAL in errors[-1]:
+        outcome.ending = "refused"  # The error is the sandbox's, and no fault of the script.
     return outcome
 
 

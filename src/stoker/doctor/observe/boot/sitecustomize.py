@@ -25,8 +25,10 @@ def _boot(folder: str) -> None:
     importlib.import_module("stoker_observe.startup").start(folder)
 
 
-if os.environ.get("STOKER_DOCTOR_DIR") and sys.version_info >= OLDEST_PYTHON:
+if os.environ.get("STOKER_DOCTOR_DIR"):
     try:
+        if sys.version_info < OLDEST_PYTHON:
+            raise RuntimeError("This Python is too old for the doctor's sandbox.")
         _boot(os.environ["STOKER_DOCTOR_DIR"])
     except BaseException:
         # Python would print the error and then run the script with no sandbox.

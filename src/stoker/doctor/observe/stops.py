@@ -1,0 +1,69 @@
+"""Telling the doctor what the sandbox has stopped, and keeping the script going afterwards."""
+
+import contextvars
+import json
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable
+from typing import Any, Literal
+
+STOPS_FILE = "stops.jsonl"
+REFUSAL = "Stopped by stoker doctor"
+LONGEST = 160
+
+Kind = Literal["request", "data", "program", "call"]
+_is_skippable = contextvars.ContextVar("is_skippable", default=False)
+
+
+class _Skip(BaseException):
+    """Not an `Exception`, so that no retry loop catches it."""
+
+
+class Stops:
+    """All processes and ranks on the machine append to one file."""
+
+    def __init__(self, folder: str) -> None:
+        self._path = f"{folder}/{STOPS_FILE}"
+        self._written: set[str] = set()
+
+    def add(self, kind: Kind, what: str) -> None:
+        what = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", what)  # passwords and signatures in URLs
+        line = json.dumps({"kind": kind, "what": what[:LONGEST], "where": _users_line()})
+        if line not in self._written:
+            self._written.add(line)
+            with open(self._path, "ab", buffering=0) as file:  # noqa: PTH123
+                file.write(f"{line}\n".encode())
+        if kind != "program" and _is_skippable.get():
+            raise _Skip
+
+    def refusal(self, kind: Kind, what: str) -> PermissionError:
+        """For a stop that has no believable answer."""
+        self.add(kind, what)
+        return PermissionError(f"{REFUSAL}: {what}")
+
+
+def call_until_stopped(call: Callable[[], Any], instead: Any) -> Any:
+    """The first stop inside `call` abandons it. The outermost such call then returns `instead`."""
+    if _is_skippable.get():
+        return call()
+    token = _is_skippable.set(True)
+    try:
+        return call()
+    except _Skip:
+        return instead
+    finally:
+        _is_skippable.reset(token)
+
+
+def _users_line() -> str | None:
+    """The innermost line that is in no library. A library's own thread has none."""
+    not_users = ("<", sysconfig.get_path("stdlib"), __file__.rpartition("/")[0])
+    frame: Any = sys._getframe()
+    while frame is not None:
+        name = frame.f_code.co_filename
+        if not name.startswith(not_users) and "-packages/" not in name:
+            return f"{name.removeprefix(os.getcwd() + '/')}:{frame.f_lineno}"  # noqa: PTH109
+        frame = frame.f_back
+    return None
