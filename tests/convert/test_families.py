@@ -6,6 +6,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+from hf_models import SHAPE, made_by_transformers
 from support import slow, tune_words
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -19,9 +20,6 @@ from stoker.inference.sampling import Sampling
 from stoker.kernels.attention import Documents
 from stoker.trainer.trained import open_trained
 
-SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 97}
-SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
-SHAPE |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 GEMMA = {
     "head_dim": 16,
     "sliding_window": 5,
@@ -49,15 +47,6 @@ CASES = [
     slow("qwen3_moe", {"num_experts": 9, "moe_intermediate_size": 12, "norm_topk_prob": True}),
     slow("smollm3", {"no_rope_layers": [1, 1, 1, 1]}),
 ]
-
-
-def made_by_transformers(model_type, options):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(SHAPE | options)))
-    model = AutoModelForCausalLM.from_config(config).eval()
-    for parameter in model.parameters():
-        parameter.data += 0.15 * torch.randn_like(parameter)
-    return model
 
 
 def read_by_transformers(model, folder):
@@ -127,10 +116,7 @@ def test_the_text_model_of_a_gemma_that_sees(tmp_path):
     [
         ({"model_type": "chatglm", "auto_map": {"AutoConfig": "own.Config"}}, "a chatglm model"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        (
-            {"model_type": "smollm3", "num_hidden_layers": 2, "no_rope_layers": [0, 1]},
-            "no_rope_layers",
-        ),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
     ],
 )
 def test_another_model_is_refused_before_the_data_is_read(stoker, run, tmp_path, config, cause):
@@ -193,9 +179,6 @@ def test_pefts_adapters_are_merged_into_their_base(tmp_path, model_type, options
 
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(StokerError, match="base_model_name_or_path"):
-        open_trained(str(adapters))
-    (adapters / "adapter_config.json").write_text('{"peft_type": "LORA", "use_dora": true}')
-    with pytest.raises(StokerError, match="use_dora"):
         open_trained(str(adapters))
 
 

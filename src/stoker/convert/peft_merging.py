@@ -53,9 +53,11 @@ def _transformers_model(base: HfCheckpoint, adapters: Adapters) -> Any:
     config = read_hf_config(base.source)
     tensors = {name: tensor.read().float() for name, tensor in base.tensors.items()}
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    model = model_class.from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32
+    model, loaded = model_class.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
     )
+    if loaded["missing_keys"]:
+        raise ValueError(f"Transformers finds no {listed(loaded['missing_keys'])} in the base.")
     if (rows := adapters.settings_over(base.settings).vocab_size) != base.settings.vocab_size:
         model.resize_token_embeddings(rows)
     return model
