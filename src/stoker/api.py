@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,17 +16,16 @@ from stoker.config.parsing import checked, checked_value, flattened, overridden,
 from stoker.config.recipe import gains_from_cpu_bf16
 from stoker.config.settings import Settings, fill
 from stoker.console import tr
-from stoker.data.cache import Cache
 from stoker.data.formats import as_trained, set_prompt_format
 from stoker.data.in_memory import is_rows, json_lines, require_no_texts
 from stoker.device import choose_compute, release_memory
-from stoker.errors import DISK_FULL, StokerError, Stopped, explaining_os_errors, writing_to
+from stoker.errors import DISK_FULL, StokerError, Stopped, explaining_os_errors
 from stoker.inference.text_generator import TextGenerator
 from stoker.objectives import OBJECTIVES
 from stoker.objectives.rewards import naming_functions
 from stoker.report.page import write_report
 from stoker.trackers.trackers import require_libraries
-from stoker.trainer.launch import launch
+from stoker.trainer.launch import FromPython, launch
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import open_trained
 from stoker.transformers_version import require_transformers
@@ -102,8 +101,10 @@ def grpo(
     returns a number for each answer; or a list of these.
     """
     own = dict(sections.get("grpo") or {})
-    with naming_functions(own.get("reward")) as own["reward"]:
-        return _run(out, config, lang, sections | {"grpo": own}, "grpo")
+    rewards = own.get("reward")
+    functions = list(filter(callable, rewards if isinstance(rewards, list | tuple) else [rewards]))
+    with naming_functions(rewards) as own["reward"]:
+        return _run(out, config, lang, sections | {"grpo": own}, "grpo", functions)
 
 
 @explaining_os_errors()
@@ -152,6 +153,7 @@ def _run(
     lang: str,
     sections: Mapping[str, Any],
     verb: str,
+    rewards: Sequence[Callable[..., Any]] = (),
 ) -> Run:
     require_transformers()
     folder, lang = Path(out).expanduser(), checked_value("lang", lang, Literal["en", "zh"])
@@ -169,12 +171,10 @@ def _run(
         raise StokerError(f"train.objective is {given['train.objective']}, and the verb is {verb}.")
     saved = RunFolder(folder).settings() if RunFolder(folder).has_begun() else Settings()
     require_libraries(given.get("log.trackers", saved.log.trackers) or ())
-    cache = Cache.of_run(folder, given.get("data.cache"))
-    with writing_to(cache.folder):
-        given |= {name: [str(cache.file_of(json_lines(each, name)))] for name, each in rows.items()}
+    passed = FromPython({name: json_lines(each, name) for name, each in rows.items()}, rewards)
     # The caller may be inside `torch.no_grad()`, as a notebook often is.
     with console.language(lang), torch.inference_mode(False), torch.enable_grad():
-        stopped_by = launch(given, folder, on_end=lambda: _report(folder, lang))
+        stopped_by = launch(given, passed, folder, on_end=lambda: _report(folder, lang))
     if torch.cuda.is_initialized():
         release_memory()
     if stopped_by:

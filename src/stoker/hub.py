@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,35 @@ def file_of(source: str, name: str) -> str | None:
     return cached_file(
         source, name, local_files_only=local, _raise_exceptions_for_missing_entries=False
     )
+
+
+def folder_at(name: str, revision: str, file_names: Iterable[str]) -> Path:
+    """The folder in the cache with these files of one commit. Only missing ones are downloaded."""
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+
+    paths = []
+    for file in file_names:
+        if not isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):
+            is_online = not constants.is_offline_mode() and _answers(constants.ENDPOINT)
+            try:
+                path = hf_hub_download(
+                    name, file, revision=revision, local_files_only=not is_online
+                )
+            except Exception as error:  # Hub and network errors share no base class.
+                why = str(error).strip().partition("\n")[0]
+                raise StokerError(
+                    f"{file} of {name} at revision {revision} cannot be downloaded: {why}"
+                ) from None
+        paths.append(Path(path))
+    return next(folder for folder in paths[0].parents if folder.name == revision)
+
+
+def name_and_revision(folder: Path) -> tuple[str, str] | None:
+    """Of a model's folder in the hub's cache."""
+    repository = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not repository.startswith("models--"):
+        return None
+    return repository.removeprefix("models--").replace("--", "/"), folder.name
 
 
 def may_be_data_set(name: str) -> bool:

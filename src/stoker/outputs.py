@@ -60,7 +60,13 @@ def inputs_of(settings: Mapping[str, Any]) -> dict[str, list[str]]:
     named = {name: value for name in _PATH_SETTINGS if (value := settings.get(name))}
     inputs = {name: [paths] if isinstance(paths, str) else paths for name, paths in named.items()}
     rewards = settings.get("grpo.reward") or ()
-    return inputs | {"grpo.reward": [reward.rpartition(":")[0] for reward in rewards]}
+    return inputs | {"grpo.reward": [file for reward in rewards if (file := reward_file(reward))]}
+
+
+def reward_file(reward: str) -> str | None:
+    """The file of a reward that is given as FILE.py:FUNCTION."""
+    file = reward if reward.endswith(".py") else reward.rpartition(":")[0]
+    return file if file.endswith(".py") and not reward.startswith("regex:") else None
 
 
 def is_run(folder: Path) -> bool:

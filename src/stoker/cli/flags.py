@@ -91,7 +91,9 @@ class Parser(argparse.ArgumentParser):
             if not name.startswith(prefixes or ""):
                 continue
             kind, many = kind_of(definition)
-            shape: dict[str, Any] = {"nargs": "+", "action": "extend"} if many else {}
+            # With no value, a list of choices is empty. Of paths, an unset variable is likelier.
+            count = "*" if typing.get_args(kind) else "+"
+            shape: dict[str, Any] = {"nargs": count, "action": "extend"} if many else {}
             if kind is bool:
                 shape = {"nargs": "?", "const": "true"}
             meaning = definition.metadata["help"]

@@ -142,10 +142,13 @@ def checked_value(name: str, value: object, kind: Any, **bounds: float) -> Any:
 
 
 def _items(value: object, kind: Any) -> list[Any]:
-    """A list's values, also from one word such as `949,50,1` or `["a", "b"]`."""
+    """A list's values, also from one word such as `949,50,1`, `["a", "b"]` or `[]`."""
     items = list(value) if isinstance(value, list | tuple) else [value]
     if len(items) != 1 or not isinstance(word := items[0], str):
         return items
+    is_choice = "none" in typing.get_args(kind)
+    if word.strip() == "[]" or (kind is not str and not is_choice and word.lower() in ("", "none")):
+        return []
     if kind is not str:
         return [part.strip(" '\"") for part in word.strip("[]").split(",")]
     with contextlib.suppress(ValueError):

@@ -68,6 +68,8 @@ class Adapters:
         if self.lie_with_base:
             return self.source
         name, here = self.config.get("base_model_name_or_path") or "", Path(self.source).resolve()
+        if Path(name).name == "base" and (here / "base" / "config.json").is_file():
+            return str(here / "base")  # Our export has brought its base along.
         places = (place / name for place in (Path(), *here.parents))
         found = next((place for place in places if place.exists()), None)
         if not name or (found and found.resolve() == here):

@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
@@ -39,21 +38,6 @@ class Cache:
     @classmethod
     def of_run(cls, run: Path, named: str | None) -> "Cache":
         return cls(Path(named).expanduser() if named else run.resolve().parent / "stoker-cache")
-
-    def file_of(self, lines: Iterable[str]) -> Path:
-        """A JSONL file, named by its content so that the same rows resume the same run."""
-        self._create()
-        digest = hashlib.sha256()
-        with tempfile.TemporaryDirectory(prefix=".rows-", dir=self.folder) as scratch:
-            with (written := Path(scratch, "rows")).open("wb") as file:
-                for line in map(str.encode, lines):
-                    file.write(line)
-                    digest.update(line)
-            path = self.folder / f"rows-{digest.hexdigest()[:20]}.jsonl"
-            with self._entry(path):
-                if not path.is_file() or path.stat().st_size != written.stat().st_size:
-                    written.replace(path)
-        return path
 
     def tokenizer(self, corpora: Sequence[Documents], settings: TokenizerSettings) -> Tokenizer:
         path = self.folder / f"tokenizer-{_key(corpora, [asdict(settings), WORDS])}"

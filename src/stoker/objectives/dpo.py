@@ -148,7 +148,7 @@ class PreferenceTuning(Tuning):
         if not needs_reference(self.settings.dpo):
             return
         world, values = start.layout.world, self.reference.values
-        values |= world.from_leader(lambda: self.reference.load(start.folder))
+        values |= world.from_leader(lambda: self.reference.load(start.folder, start.key))
         if not (wanted := list(self._without_reference(start.upcoming))):
             return
         model, layout = start.first_model().eval(), start.layout
@@ -167,7 +167,7 @@ class PreferenceTuning(Tuning):
         for of_rank in layout.of_data_ranks(own):
             for store, numbers, found in of_rank:
                 values[store][numbers] = found
-        world.from_leader(lambda: self.reference.save(start.folder))
+        world.from_leader(lambda: self.reference.save(start.folder, start.key))
 
     def _without_reference(self, upcoming: range) -> Iterator[Selection]:
         """Batch by batch as they will be trained, so that both passes round alike."""

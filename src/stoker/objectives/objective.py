@@ -55,6 +55,7 @@ class Start(NamedTuple):
     upcoming: range  # the indices into the training order that the remaining steps will take
     first_model: Callable[[], Decoder]  # the run's own, set to the weights of step 0 for now
     frozen_copy: Callable[[], Decoder]  # a second model, which keeps those weights
+    key: str | None  # of the run's base, data and settings: a derived file must have the same
 
 
 class Objective(ABC):
@@ -99,6 +100,15 @@ class Objective(ABC):
 
     def __init__(self, settings: Settings, data: RunData, collate: Collator) -> None:
         self.settings, self.tokenizer, self.collate = settings, data.tokenizer, collate
+        self._facts = data.facts
+
+    def batches_an_epoch(self) -> float:
+        """After so many steps, the model meets data that it has met before."""
+        facts, train = self._facts(), self.settings.train
+        return facts.training_tokens / facts.step_tokens(train.batch_size, train.seq_len)
+
+    def follow(self, step: int, tokens: int) -> None:  # noqa: B027
+        """Is told how far the run is, before each step and each validation."""
 
     def before_training(self, start: Start) -> None:  # noqa: B027
         """For an objective that compares the model with what it was."""

@@ -8,9 +8,9 @@ import safetensors.numpy
 
 from stoker import console, files
 from stoker.console import tr
-from stoker.errors import require_version, writing_to
+from stoker.errors import require_version
 
-REFERENCE_VERSION = 1
+REFERENCE_VERSION = 2
 FILE_NAME = "reference.safetensors"
 
 
@@ -20,13 +20,15 @@ class ReferenceLogProbs:
     def __init__(self, sizes: dict[str, int]) -> None:
         self.values = {name: np.full(size, np.nan, np.float32) for name, size in sizes.items()}
 
-    def load(self, folder: Path) -> dict[str, np.ndarray]:
-        """Those that were saved for the same stores."""
+    def load(self, folder: Path, key: str | None) -> dict[str, np.ndarray]:
+        """Those that were saved for the same stores, under the run's key. Version 1 has no key."""
         if not (path := folder / FILE_NAME).exists():
             return {}
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 require_version(int(file.metadata()["version"]), REFERENCE_VERSION, path)
+                if file.metadata().get("key", "") != (key or ""):
+                    return {}
                 return {name: file.get_tensor(name) for name in self.values.keys() & file.keys()}
         except safetensors.SafetensorError:
             console.note(
@@ -34,8 +36,6 @@ class ReferenceLogProbs:
             )
             return {}
 
-    def save(self, folder: Path) -> None:
-        path, metadata = folder / FILE_NAME, {"version": str(REFERENCE_VERSION)}
-        with writing_to(path):
-            files.partial_path(path).write_bytes(safetensors.numpy.save(self.values, metadata))
-        files.publish(files.partial_path(path), path)
+    def save(self, folder: Path, key: str | None) -> None:
+        metadata = {"version": str(REFERENCE_VERSION), "key": key or ""}
+        files.write_bytes(folder / FILE_NAME, safetensors.numpy.save(self.values, metadata))

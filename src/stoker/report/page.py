@@ -13,7 +13,6 @@ from stoker import __version__, console
 from stoker.doctor.logs import read_log
 from stoker.doctor.logs.curves import Curves
 from stoker.doctor.symptoms import diagnose_log
-from stoker.errors import StokerError
 from stoker.extras import is_usable
 from stoker.output_marks import TextOutput
 from stoker.outputs import RUN_REPORT, Kind, require_writable

@@ -15,6 +15,7 @@ from urllib.parse import urlparse
 from stoker.extras import import_extra
 
 DEFAULT_PROJECT = "stoker"
+_SWANLAB_PROBES = ("git", "runtime", "requirements", "conda", "swanlab")
 Outcome = Literal["finished", "stopped", "failed"]
 
 
@@ -65,7 +66,15 @@ class WandB(Tracker):
             project=run.project or os.getenv("WANDB_PROJECT") or DEFAULT_PROJECT,
             name=os.getenv("WANDB_NAME") or run.name,
             dir=os.getenv("WANDB_DIR") or run.folder,
-            settings=library.Settings(console="off"),
+            settings=library.Settings(
+                console="off",
+                # Left alone, it records the git remote, the command line and the packages.
+                disable_git=True,
+                disable_code=True,
+                save_code=False,
+                x_disable_meta=True,
+                x_save_requirements=False,
+            ),
         )
         self.run.config.update(run.config, allow_val_change=True)
         # W&B drops a row whose own step is not the newest, so ours is a metric and the x-axis.
@@ -99,6 +108,11 @@ class SwanLab(Tracker):
             name=users.experiment.name or run.name,
             log_dir=None if names_a_folder else str(run.folder),
             config=run.config,
+            # Left alone, it records the git remote, the command line, the packages and the output.
+            settings=library.Settings(
+                probe=users.probe.model_dump() | dict.fromkeys(_SWANLAB_PROBES, False),
+                terminal={"proxy_type": "none"},
+            ),
         )
         self.address = self.run.url if self.run.mode == "online" else str(self.run.dir)
 

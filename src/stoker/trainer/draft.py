@@ -21,8 +21,9 @@ from stoker.model.lora import add_adapters
 from stoker.monitor.selection import select
 from stoker.objectives import OBJECTIVES, with_objective
 from stoker.objectives.objective import Objective, RunData
+from stoker.trainer.origin import choose_origin
 from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.trained import Trained, open_trained
+from stoker.trainer.trained import Trained
 from stoker.trainer.unlearned_tokens import require_own_vocabulary
 
 # What a run may set differently from the model that it starts from.
@@ -72,7 +73,7 @@ def new_draft(given: Mapping[str, Any], needs_data: bool = True) -> Draft:
     require_one_length(given)
     settings = Settings.from_flat(given)
     source = settings.model.init_from
-    origin = open_trained(source, shape_only=not needs_data) if source else None
+    origin = choose_origin(source, bool(settings.lora.rank), not needs_data) if source else None
     if origin is not None:
         settings = _adopt_shape(settings, origin, given)
     if origin is not None and origin.run_settings is not None:

@@ -4,19 +4,24 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from stoker import console, files
+from stoker import console, files, hub
 from stoker.config.settings import Settings
+from stoker.console import tr
 from stoker.convert.folder import MODEL_FOLDER, write_model_folder
 from stoker.convert.huggingface import DTYPES, Storage
 from stoker.convert.model_card import History
-from stoker.convert.peft import ADAPTER_FOLDER, Base, write_adapter_folder
+from stoker.convert.native import is_native
+from stoker.convert.peft import ADAPTER_FOLDER, BASE_FOLDER, Base, write_adapter_folder
+from stoker.convert.peft_reading import ADAPTER_CONFIG
 from stoker.doctor.logs import run_folder as logs
 from stoker.errors import StokerError
 from stoker.extras import import_needed
 from stoker.output_marks import MANIFEST
 from stoker.outputs import require_writable
-from stoker.trainer.ending import note_better_checkpoint
+from stoker.trainer.better_checkpoint import note_better_checkpoint
 from stoker.trainer.inputs import model_inputs
+from stoker.trainer.origin import find_origin
+from stoker.trainer.pins import has_pinned_config
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.trained import Trained, open_trained, with_adapters
 
@@ -41,7 +46,7 @@ def export(
         output = ADAPTER_FOLDER if adapters else MODEL_FOLDER
         require_writable(out, output.kind, model_inputs(source))
     tokenizer, checkpoint = trained.tokenizer, trained.checkpoint
-    if checkpoint:
+    if checkpoint and which != "best":  # Opening the best has said all there is.
         note_better_checkpoint(checkpoint)
     if is_gguf:
         is_foreign = not (checkpoint or (Path(trained.location) / MANIFEST).exists())
@@ -82,19 +87,49 @@ def _export_adapters(trained: Trained, source: str, out: Path, storage: Storage)
     settings, checkpoint = trained.run_settings, trained.checkpoint
     if settings is None or checkpoint is None or not settings.lora.rank:
         raise StokerError(f"{source} is not a LoRA run, so it has no adapters.")
-    history = _history(RunFolder(Path(trained.location)), settings, checkpoint.step)
+    run = RunFolder(Path(trained.location))
+    history, base = _history(run, settings, checkpoint.step), _base_for_peft(run, settings)
     model = with_adapters(settings, checkpoint)
-    write_adapter_folder(
-        out, model, trained.tokenizer, storage, history, Base(settings.model.init_from or "")
-    )
+    write_adapter_folder(out, model, trained.tokenizer, storage, history, base)
     console.say(f"Exported the adapters of step {checkpoint.step:,} to {out}, for PEFT.")
-    if settings.tokenizer.add_tokens:
+    if base is None:
+        console.say(
+            tr(
+                "The weights that they were trained on are nowhere else in a form that PEFT "
+                f"loads, so they are in {out / BASE_FOLDER}.",
+                f"训练所用的基座权重没有 PEFT 能加载的现成副本，已一并写入 {out / BASE_FOLDER}。",
+            )
+        )
+    elif settings.tokenizer.add_tokens:
         size = settings.model.vocab_size
         console.note(f"They hold new tokens. Give their base `resize_token_embeddings({size})`.")
-    if RunFolder(Path(settings.model.init_from or "")).exists():
-        console.note(
-            f"PEFT needs their base too: stoker export {settings.model.init_from} --out DIR"
-        )
+
+
+def _base_for_peft(run: RunFolder, settings: Settings) -> Base | None:
+    """A name under which Transformers loads exactly the run's frozen weights, if there is one."""
+    pinned = run.origin()
+    if settings.lora.quantize != "none" or ADAPTER_CONFIG in (pinned.get("fingerprint") or ()):
+        return None
+    if pinned.get("revision"):
+        return Base(pinned["source"], pinned["revision"])
+    try:
+        place = Path(find_origin(run, settings))
+        if not place.exists():  # a hub name, in a run that has no revision
+            return Base(str(place)) if pinned or len(place.parts) <= 2 else None
+        found = open_trained(str(place), shape_only=True)
+    except StokerError:  # It has changed, or is gone.
+        return None
+    if (
+        found.checkpoint
+        or found.adapters
+        or is_native(place)
+        or not has_pinned_config(found, pinned)
+    ):
+        return None
+    if on_hub := hub.name_and_revision(place):
+        return Base(*on_hub)
+    as_given = Path(settings.model.init_from or "").expanduser()
+    return Base(str(as_given if as_given.resolve() == place.resolve() else place))
 
 
 def _history(run: RunFolder, settings: Settings, step: int) -> History:
@@ -111,5 +146,6 @@ def _history(run: RunFolder, settings: Settings, step: int) -> History:
     baseline = next((event.details for event in curves.events if event.kind == "baseline"), {})
     before = {name: baseline[name] for name in latest if baseline.get(name) is not None}
     origin = run.origin()
-    hub_base = None if origin.get("fingerprint") else origin.get("source")
+    is_on_hub = origin.get("revision") or not origin.get("fingerprint")
+    hub_base = origin.get("source") if is_on_hub else None
     return History(settings, step, hub_base, counts, latest, before)

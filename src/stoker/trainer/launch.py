@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker import console, files
 from stoker.checkpoint.checkpoints import Checkpoint, Checkpoints, no_single_process_warning
@@ -18,6 +18,7 @@ from stoker.distributed.world import World, join_world
 from stoker.errors import StokerError
 from stoker.model.fast_path import require_usable_switches
 from stoker.objectives.objective import RunData
+from stoker.outputs import inputs_of
 from stoker.planner import memory
 from stoker.planner.fit import check_machine
 from stoker.planner.memory import Machine
@@ -26,12 +27,28 @@ from stoker.trainer.announcement import announce
 from stoker.trainer.attempt import Attempt
 from stoker.trainer.benchmarks import check_benchmarks, read_benchmarks
 from stoker.trainer.draft import new_draft, parameter_names, require_one_length, resumed_draft
+from stoker.trainer.kept_rows import keeping_rows
+from stoker.trainer.pins import pin
 from stoker.trainer.resolve import resolve
+from stoker.trainer.reward_code import (
+    require_named_rewards,
+    restart_best_if_changed,
+    reward_fingerprint,
+)
 from stoker.trainer.run_folder import RunFolder
 from stoker.trainer.unlearned_tokens import with_rows_to_learn
 
 
-def launch(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> int:
+class FromPython(NamedTuple):
+    """What a caller has passed that settings cannot hold."""
+
+    rows: Mapping[str, Iterable[str]]  # JSON lines, by the setting that they were given as
+    rewards: Sequence[Callable[..., Any]]
+
+
+def launch(
+    given: Mapping[str, Any], passed: FromPython, out: Path, on_end: Callable[[], None]
+) -> int:
     """Start or resume the run in `out`. Returns the signal that stopped it early, or 0.
 
     Rank 0 calls `on_end` after the last step taken, however the run ends.
@@ -42,10 +59,15 @@ def launch(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> i
         return 0
     parallel = (run.settings() if run.has_begun() else Settings()).changed(given).parallel
     with join_world(parallel) as world, contextlib.ExitStack() as held:
-        world.from_leader(lambda: held.enter_context(run.claimed()))
+        world.from_leader(lambda: held.enter_context(run.claimed(inputs_of(given))))
         opened: list[RunData] = []  # by the leader alone
+
+        def set_up() -> tuple[Settings, Checkpoint | None]:
+            with keeping_rows(run, passed.rows) as paths:
+                return _set_up({**given, **paths}, passed, run, world, opened.append)
+
         with world.without_timeout():
-            settings, latest = world.from_leader(lambda: _set_up(given, run, world, opened.append))
+            settings, latest = world.from_leader(set_up)
         if latest and (limit := _limit_reached(settings, latest)):
             console.say(
                 tr(
@@ -79,11 +101,16 @@ def launch(given: Mapping[str, Any], out: Path, on_end: Callable[[], None]) -> i
 
 
 def _set_up(
-    given: Mapping[str, Any], run: RunFolder, world: World, on_data: Callable[[RunData], None]
+    given: Mapping[str, Any],
+    passed: FromPython,
+    run: RunFolder,
+    world: World,
+    on_data: Callable[[RunData], None],
 ) -> tuple[Settings, Checkpoint | None]:
     """What the leader does alone: check everything, prepare the data, and write the folder."""
     require_one_length(given)
-    resuming = run.has_begun()
+    if resuming := run.has_begun():
+        require_named_rewards(given, run)
     draft = resumed_draft(run.resumed_settings(given), run) if resuming else new_draft(given)
     require_layout_fits(complete_shape(draft.settings, None), world.size)
     compute = choose_compute(draft.settings.train, training=True)
@@ -105,6 +132,10 @@ def _set_up(
 
     checkpoints = Checkpoints(run.checkpoints)
     latest = checkpoints.latest()
+    rewards = settings.grpo.reward if settings.train.objective == "grpo" else None
+    fingerprint = reward_fingerprint(rewards, passed.rewards) if rewards else None
+    if fingerprint and resuming and not (latest and latest.step >= settings.train.steps):
+        restart_best_if_changed(run, fingerprint)
     if latest and _limit_reached(settings, latest):
         checkpoints.prune(settings.checkpoint.keep, latest.step)  # A crash may have cut it short.
         return settings, latest
@@ -116,7 +147,9 @@ def _set_up(
     )
     files.require_space(checkpoints.folder, needed, "checkpoints", "lower --checkpoint.keep")
     if not resuming:
-        run.create(data, origin.pin(draft.origin) if draft.origin else None)
+        run.create(settings, data, pin(draft.origin) if draft.origin else None)
+        if fingerprint:
+            run.amend(reward_fingerprint=fingerprint)
     run.write_settings(settings)
     return settings, latest
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import fnmatch
+import hashlib
+import json
 import math
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,9 +22,10 @@ from stoker.distributed.mesh import SPLITS
 from stoker.errors import StokerError, require_version
 from stoker.objectives import with_objective
 from stoker.objectives.objective import RunData
+from stoker.objectives.reference_log_probs import FILE_NAME as REFERENCE_FILE
+from stoker.outputs import RUN, RUN_LOCK, Inputs, is_run, require_writable, reward_file
 
 DATA_VERSION = 1
-LOCK = ".stoker-lock"
 
 # Settings that may change on resume. Data is compared by content, the length separately.
 MAY_CHANGE = (
@@ -56,11 +60,11 @@ class RunFolder:
         self.path = path
         self.config = path / "config.yaml"
         self.checkpoints = path / "checkpoints"
+        self.rows = path / "rows"  # those that were given in memory
         self._data = path / "data.json"
 
     def exists(self) -> bool:
-        # Other trainers also write config.yaml and checkpoints/.
-        return self.config.is_file() and self.checkpoints.is_dir() and self._data.is_file()
+        return is_run(self.path)
 
     def has_begun(self) -> bool:
         """A run that failed before its first step has nothing to resume, so settings may change."""
@@ -100,14 +104,10 @@ class RunFolder:
         return saved
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, inputs: Inputs | None = None) -> Iterator[None]:
         """Locks the folder. If this call created it and it stays empty, it is removed."""
-        lock = self.path / LOCK
-        occupied = self.path.is_file() or (self.path.is_dir() and any(self.path.iterdir()))
-        if occupied and not lock.exists() and not self.exists():
-            raise StokerError(
-                f"{self.path} exists and is not a Stoker run. Choose a new or empty --out."
-            )
+        lock = self.path / RUN_LOCK
+        require_writable(self.path, RUN, inputs)
         if self._holds_work() and not self.exists():
             lost = next(p for p in (self.config, self._data, self.checkpoints) if not p.exists())
             raise StokerError(
@@ -142,6 +142,9 @@ class RunFolder:
             saved |= dict.fromkeys(splits, 1)  # They no longer fit the processes started.
         if size := given.get("model.vocab_size"):
             given = {**given, "model.vocab_size": size + -size % saved["model.vocab_multiple"]}
+        saved |= {name: [] for name, value in given.items() if value == [] and not saved[name]}
+        if _without_files(given.get("grpo.reward")) == _without_files(saved["grpo.reward"]):
+            saved["grpo.reward"] = given.get("grpo.reward")  # Their code is compared instead.
         changed = {name: value for name, value in given.items() if value != saved[name]}
         # Whether it is still the same base is for `origin.follow_move` to judge.
         may_change = (*MAY_CHANGE, "model.init_from") if saved["model.init_from"] else MAY_CHANGE
@@ -164,6 +167,8 @@ class RunFolder:
 
     def locate(self, path: str) -> str:
         """A saved path may be relative to where the run began, and the run may have moved."""
+        if Path(path).parent.name == self.rows.name and (self.rows / Path(path).name).is_file():
+            return str(self.rows.resolve() / Path(path).name)
         began_in = self._record().get("working_directory", "")
         places = (Path(place, path) for place in (began_in, *self.path.resolve().parents))
         if sources.exists(path):
@@ -171,8 +176,15 @@ class RunFolder:
         return next((str(place) for place in places if sources.exists(str(place))), path)
 
     def origin(self) -> dict[str, Any]:
-        """See `origin.pin`."""
+        """See `pins.pin`."""
         return self._record().get("origin") or {}
+
+    def key(self) -> str | None:
+        """Stands for all that the run began from, in the files derived from that. Old runs have none."""
+        return self._record().get("key")
+
+    def reward_fingerprint(self) -> str | None:
+        return self._record().get("reward_fingerprint")
 
     def require_same_data(self, data: RunData) -> None:
         for part, fingerprints in data.identity().items():
@@ -207,16 +219,33 @@ class RunFolder:
                 )
             )
 
-    def create(self, data: RunData, origin: dict[str, Any] | None) -> None:
+    def create(self, settings: Settings, data: RunData, origin: dict[str, Any] | None) -> None:
+        # An earlier start that failed before its first step may have had another base.
+        (self.path / REFERENCE_FILE).unlink(missing_ok=True)
+        shutil.rmtree(self.checkpoints / "frozen", ignore_errors=True)
         self.checkpoints.mkdir(exist_ok=True)
         with files.building_folder(self.path / "tokenizer") as folder:
             data.tokenizer.save(folder)
         record = {"vocabulary": self._vocabulary_checksums(), **data.identity(), **data.counts()}
         places = {"working_directory": str(Path.cwd()), "origin": origin}
-        files.write_json(self._data, {"version": DATA_VERSION, **record, **places})
+        base = origin and origin["fingerprint"]
+        made_from = [base, data.identity(), data.tokenizer.fingerprint, _lasting(settings)]
+        key = hashlib.sha256(json.dumps(made_from, sort_keys=True).encode()).hexdigest()[:32]
+        files.write_json(self._data, {"version": DATA_VERSION, **record, **places, "key": key})
 
     def amend(self, **values: Any) -> None:
         files.write_json(self._data, self._record() | values)
 
     def write_settings(self, settings: Settings) -> None:
         files.write_text(self.config, config_text(settings))
+
+
+def _lasting(settings: Settings) -> dict[str, Any]:
+    """The settings that no resume can change."""
+    changing = (*MAY_CHANGE, "model.init_from")
+    values = settings.flat().items()
+    return {k: v for k, v in values if not any(fnmatch.fnmatch(k, p) for p in changing)}
+
+
+def _without_files(rewards: list[str] | None) -> list[str]:
+    return [reward.removeprefix(reward_file(reward) or "") for reward in rewards or ()]

@@ -13,6 +13,7 @@ from stoker.config import recipe
 from stoker.config.settings import Settings
 from stoker.data.batches import BatchStream
 from stoker.distributed.layout import Layout
+from stoker.errors import StokerError
 from stoker.model.balancing import Balancing
 from stoker.model.decoder import Decoder
 from stoker.model.initialise import initialise, initialise_adapters
@@ -22,8 +23,9 @@ from stoker.objectives.objective import Objective, Start
 from stoker.optim.groups import Optimizers
 from stoker.optim.loss_scaler import LossScaler
 from stoker.trainer.benchmarks import open_benchmarks
-from stoker.trainer.origin import open_origin
+from stoker.trainer.origin import find_origin
 from stoker.trainer.run_folder import RunFolder
+from stoker.trainer.trained import open_trained
 from stoker.trainer.validation import Validation
 
 
@@ -75,7 +77,7 @@ class RunState:
             LossScaler(settings.loss_scale, enabled=compute.precision == "fp16"),
             BatchStream(objective.batch, settings.train.batch_size),
             Validation(settings, objective, layout, open_benchmarks(settings, objective, run)),
-            Guard(settings.monitor),
+            Guard(settings.monitor, objective.batches_an_epoch()),
             Balancing(
                 model,
                 settings.train.balance_weight or 0.0,
@@ -148,7 +150,9 @@ class RunState:
         train, cursor = self.settings.train, values["data"]["cursor"]
         end = cursor + train.steps - values["step"]
         upcoming = range(cursor * train.batch_size, end * train.batch_size)
-        start = Start(self.layout, self.run.path, upcoming, first_model, self._frozen_copy)
+        start = Start(
+            self.layout, self.run.path, upcoming, first_model, self._frozen_copy, self.run.key()
+        )
         self.objective.before_training(start)
 
     def _build_frozen_copy(self) -> Decoder:
@@ -159,10 +163,17 @@ class RunState:
         """They are saved once in the run, in case their source is later deleted."""
         frozen, tensors = self.saver.checkpoints.frozen, model_tensors(model, trained=False)
         if self.saver.world.from_leader(self.saver.checkpoints.has_frozen):
+            if frozen.state().get("key") != self.run.key():
+                problem = f"{frozen.path} is another run's. Restore this run's own from a copy."
+                self.saver.world.fail(StokerError(problem))
             frozen.load_into(tensors)
         else:
-            open_origin(self.run, self.settings).start(model, self.settings.tokenizer)
-            self.saver.write(frozen.path, tensors, {})
+            self._load_origin(model)
+            self.saver.write(frozen.path, tensors, {"key": self.run.key()})
+
+    def _load_origin(self, model: Decoder) -> None:
+        place = self.saver.world.from_leader(lambda: find_origin(self.run, self.settings))
+        open_trained(place).start(model, self.settings.tokenizer)
 
     def _set_first_tensors(self) -> Decoder:
         settings = self.settings
@@ -171,7 +182,7 @@ class RunState:
         if settings.lora.rank:
             initialise_adapters(self.model, settings.train.seed)
         elif settings.model.init_from:
-            open_origin(self.run, settings).start(self.model, settings.tokenizer)
+            self._load_origin(self.model)
         else:
             initialise(self.model, settings.train.seed, recipe.has_unit_embedding(settings))
         return self.model
