@@ -20,6 +20,10 @@ class RewardError(StokerError):
     """A reward function has failed, between steps. Every rank raises it, and the run saves."""
 
 
+class RewardInterrupted(RewardError):
+    """A reward function would not return, although the run was told to stop."""
+
+
 class Stopped(SystemExit):
     """A signal has ended the run, after a checkpoint."""
 

@@ -165,7 +165,7 @@ def _write_predictions(path: Path, benchmark: Benchmark, log_probs: np.ndarray) 
             "question": each.question.text,
             "choices": each.question.choices,
             "gold": each.question.gold,
-            "prediction": int(own.argmax()),
+            "prediction": each.chosen(own),
             "log_likelihoods": own.tolist(),
         }
         for each, own in zip(benchmark.posed, benchmark.by_question(log_probs), strict=True)

@@ -37,6 +37,7 @@ from stoker.evaluation.request import (
 )
 from stoker.evaluation.rouge_bleu import SCORERS, overlap_scores
 from stoker.extras import note_missing
+from stoker.inference.reasoning import has_markers
 from stoker.model.decoder import Decoder
 from stoker.objectives.loss import Score, sum_losses
 from stoker.objectives.pretrain import text_batches
@@ -174,15 +175,21 @@ def _on_examples(
     examples = [example for at, example in enumerate(builder.examples()) if at in wanted]
     limit = request.max_new_tokens or predictions.default_answer_tokens(examples, seq_len)
     cut_start = data.too_long == "cut_start"
-    made = predictions.predict(model, encoder, examples, seq_len, limit, cut_start)
+    # The default limit follows the targets, which say nothing of how long a model reasons.
+    to_reason = 0 if request.max_new_tokens else seq_len
+    made = predictions.predict(model, encoder, examples, seq_len, limit, cut_start, to_reason)
     PREDICTIONS_FILE.write(out, "\n".join(json.dumps(asdict(p), ensure_ascii=False) for p in made))
-    overlap = overlap_scores([each.prediction for each in made], [each.target for each in made])
-    matches = sum(each.prediction.strip() == each.target.strip() for each in made)
+    answers = [each.predicted_answer for each in made]
+    overlap = overlap_scores(answers, [each.target_answer for each in made])
+    matches = sum(each.predicted_answer == each.target_answer for each in made)
     overlap["exact_match"] = matches / len(made)
     for name, score in overlap.items():
         show_figure(name, f"{score:.4f}")
     stopped = sum(each.stopped for each in made)
-    show_figure("stopped", f"{stopped:,} of {len(made):,} answers, within {limit:,} tokens")
+    within = f"within {limit:,} tokens"
+    if to_reason and any(has_markers(each.prediction) for each in made):
+        within += f" and {to_reason:,} more for reasoning"
+    show_figure("stopped", f"{stopped:,} of {len(made):,} answers, {within}")
     if shortened := sum(each.source_shortened for each in made):
         show_figure("shortened", f"{shortened:,} prompts, to leave room for the answer")
     show_figure("predictions", str(out))

@@ -21,6 +21,7 @@ from stoker.data.tokenizer.base import Tokenizer
 from stoker.errors import StokerError
 from stoker.evaluation.likelihood import encode_continuations, fitted
 
+TIE = 1e-6  # Scores this close, relatively, differ only by rounding in fp32.
 _IDEOGRAPH = re.compile("[\u4e00-\u9fff]")
 
 
@@ -40,6 +41,14 @@ class Posed(NamedTuple):
     choices: Sequence[str]  # as they are scored
     group: Group
     is_shortened: bool
+
+    def chosen(self, scores: np.ndarray) -> int | None:
+        """The choice with the highest score. A tie, or a score of NaN, chooses nothing."""
+        best = int(scores.argmax())
+        tied = np.isclose(scores, scores[best], rtol=TIE, atol=0)
+        # Choices with the same tokens are one to the model, whatever rounding or length says.
+        tied |= [np.array_equal(ids, self.group[best].ids) for ids, _ in self.group]
+        return best if tied.sum() == 1 and not np.isnan(scores).any() else None
 
 
 @dataclass
@@ -82,8 +91,7 @@ class Benchmark:
         for each, own in zip(self.posed, self.by_question(log_probs), strict=True):
             per_character = own / [len(choice) for choice in each.choices]
             for marks, values in zip(right.values(), (own, per_character), strict=True):
-                # The argmax of NaNs is the first choice, which is no answer.
-                marks.append(values.argmax() == each.question.gold and not np.isnan(values).any())
+                marks.append(each.chosen(values) == each.question.gold)
         scores: dict[str, Any] = {}
         for name, marks in right.items():
             scores[name] = mean = float(np.mean(marks))

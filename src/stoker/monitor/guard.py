@@ -35,8 +35,8 @@ class _Memory:
 
 
 class Guard:
-    def __init__(self, settings: MonitorSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: MonitorSettings, batches_an_epoch: float = math.inf) -> None:
+        self.settings, self.batches_an_epoch = settings, batches_an_epoch
         self._memory = _Memory()
 
     def judge(self, step: int, loss: float, grad_norm: float, scaled: bool = False) -> Verdict:
@@ -72,6 +72,10 @@ class Guard:
                 rollback_reason = Text(
                     f"{memory.skips} steps in a row were skipped", f"已连续跳过 {memory.skips} 步"
                 )
+            elif finite and memory.skips >= self.batches_an_epoch:
+                # All the data has been refused at these weights, and would be again. So this is
+                # the run's new level and no spike: the limits are learned anew.
+                memory.log_norms, memory.highest_log_norm = [], None
             return Verdict("spike" if finite else "non_finite", rollback_reason, explanation)
         memory.skips = 0
         if self.settings.loss_near_zero:

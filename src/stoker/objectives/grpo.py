@@ -27,21 +27,24 @@ from stoker.data.examples.sets import ExampleSet, Selection
 from stoker.data.formats import choose_framing
 from stoker.data.shuffle import derive_seed
 from stoker.data.tokenizer.base import Tokenizer
+from stoker.distributed.launcher import launched_rank, local_rank
 from stoker.distributed.layout import Layout
 from stoker.errors import StokerError
 from stoker.model.decoder import Decoder
 from stoker.model.lora import adapters_off
-from stoker.objectives.builtin_rewards import CHECKERS
+from stoker.objectives.builtin_rewards import Checker, key_texts
 from stoker.objectives.loss import Loss, Score, next_token_loss
 from stoker.objectives.objective import Description, Part, Start
-from stoker.objectives.rewards import Reward, checker_name, load_rewards
+from stoker.objectives.rewards import Reward, load_rewards
 from stoker.objectives.rollouts import Rollout, Sample, Sampler
+from stoker.objectives.trl_arguments import TrainerState
 from stoker.objectives.tuning import Tuning, default_batch_size, steps_for
 
 FEWEST_DEFAULT_STEPS = 100
 ROUNDING = 2e-5  # of a log-probability in fp32
 MOST_VALIDATION_TOKENS = 1 << 15  # of prompts; sampling is slow
 VALIDATION_SAMPLES = 256  # A few held-out prompts are each answered several times, up to this.
+SHOWN_KEY_CHARS = 80
 VALIDATION_METRICS = ("reward", "completion_tokens", "cut_answers")
 
 
@@ -90,7 +93,9 @@ class GroupPolicyOptimization(Tuning):
     def open_data(cls, draft: Settings, tokenizer: Tokenizer | None, cache: Cache) -> PromptSet:
         rewards = load_rewards(draft.grpo)
         examples = cls._examples(draft, tokenizer, cache)
-        _require_answers(draft.grpo, examples)
+        for reward in rewards:
+            if reward.checker:
+                _check_keys(reward.name, reward.checker, examples)
         return PromptSet(**vars(examples), rewards=rewards, answer_room=answer_room(draft))
 
     @classmethod
@@ -124,9 +129,33 @@ class GroupPolicyOptimization(Tuning):
         self._round, self._answers, self._cut = -1, 0, 0
 
     def before_training(self, start: Start) -> None:
+        settings = self.settings
+        self.sampler.trainer_state = TrainerState(
+            max_steps=settings.train.steps,
+            num_train_epochs=math.ceil(self._epochs(settings.train.steps)),
+            train_batch_size=settings.train.batch_size,
+            logging_steps=settings.log.every,
+            eval_steps=settings.eval.every,
+            save_steps=settings.checkpoint.every,
+            is_world_process_zero=launched_rank() == 0,
+            is_local_process_zero=local_rank() == 0,
+            metrics_file=start.folder / "metrics.jsonl",
+        )
         if self.settings.grpo.beta and not self.settings.lora.rank:
             frozen = start.frozen_copy()
             self._reference = lambda model: contextlib.nullcontext(frozen)
+
+    def follow(self, step: int, tokens: int) -> None:
+        state = self.sampler.trainer_state
+        state.global_step, state.num_input_tokens_seen = step, tokens
+        state.epoch = self._epochs(step)
+
+    def _epochs(self, steps: int) -> float:
+        rounds = math.ceil(steps / self.settings.grpo.iterations)
+        return rounds * _prompts_a_step(self.settings) / len(self.examples.training)
+
+    def batches_an_epoch(self) -> float:
+        return math.inf  # Each time, a prompt gets new answers.
 
     def _round_of(self, numbers: range) -> int:
         """`grpo.iterations` batches in a row learn from the same samples."""
@@ -158,7 +187,7 @@ class GroupPolicyOptimization(Tuning):
             with torch.no_grad(), self._reference(model) as reference, layout.evaluating(reference):
                 micro_batches = [self._with_reference(reference, each) for each in micro_batches]
         tokens = rollout.prompts.tokens * grpo.group_size + rollout.answer_tokens
-        return Batch(micro_batches, tokens, batch.numbers, rollout.metrics())
+        return Batch(micro_batches, tokens, batch.numbers, {**rollout.logged, **rollout.metrics()})
 
     def _micro_batches(self, rollout: Rollout) -> list[MicroBatch]:
         """A sample with no advantage has no gradient, but for the KL term's. It is only counted."""
@@ -239,14 +268,14 @@ class GroupPolicyOptimization(Tuning):
         metrics = {
             n: v for n, v in rollout.metrics().items() if n.split("/")[0] in VALIDATION_METRICS
         }
-        return Score(0.0 - metrics["reward"], None, count, metrics)
+        return Score(0.0 - metrics["reward"], None, count, {**rollout.logged, **metrics})
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"answers": self._answers, "cut": self._cut}
         if self._rollout and self.settings.grpo.iterations > 1:
             # The weights that drew them are gone, so a resume could not draw them again.
             groups = [[list(sample) for sample in group] for group in self._rollout.groups]
-            state |= {"round": self._round, "groups": groups}
+            state |= {"round": self._round, "groups": groups, "logged": self._rollout.logged}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -254,7 +283,8 @@ class GroupPolicyOptimization(Tuning):
         self._round, self._rollout = state.get("round", -1), None
         if "groups" in state:
             groups = [[Sample(*sample) for sample in group] for group in state["groups"]]
-            self._rollout = Rollout(self._prompts_of(self._round), groups, self.sampler)
+            prompts = self._prompts_of(self._round)
+            self._rollout = Rollout(prompts, groups, self.sampler, state.get("logged", {}))
 
     def ranked_samples(self) -> list[dict[str, Any]]:
         return self._rollout.best_and_worst() if self._rollout else []
@@ -263,7 +293,7 @@ class GroupPolicyOptimization(Tuning):
         audit.show(self.examples)
         train, grpo, count = self.settings.train, self.settings.grpo, len(self.examples.training)
         prompts = _prompts_a_step(self.settings)
-        epochs = math.ceil(train.steps / grpo.iterations) * prompts / count
+        epochs = self._epochs(train.steps)
         checked, held_out = len(self.validation), len(self.examples.validation)
         rewards = " + ".join(
             each.name if each.weight == 1 else f"{each.weight:g} x {each.name}"
@@ -340,29 +370,32 @@ def _joined(prompt: np.ndarray, answer: list[int]) -> Encoded:
     return Encoded(ids, np.arange(len(ids)) >= len(prompt))
 
 
-def _require_answers(grpo: GrpoSettings, examples: ExampleSet) -> None:
-    """A built-in reward needs a right answer to compare with."""
+def _check_keys(name: str, checker: Checker, examples: ExampleSet) -> None:
+    """Each row's own key must earn the reward, or else no answer could."""
     stores = {
         each.store.fingerprint: each.store for each in (examples.training, examples.validation)
-    }
-    for name in filter(None, map(checker_name, grpo.reward or ())):
-        for store in stores.values():
-            answers = (store.columns(number)["answer"] for number in range(len(store)))
-            bare = [n for n, answer in enumerate(answers) if not CHECKERS[name].expected(answer)]
-            if not bare:
-                continue
-            rows = f"{len(bare):,} / {len(store):,}"
-            first = f"{store.file_names[0]}, {store.place(bare[0])}"
-            if len(bare) == len(store):
-                raise StokerError(
-                    f"The reward {name} finds no right answer in any row ({first}). "
-                    "Name the column that holds it with --data.target."
-                )
-            console.note(
-                tr(
-                    f"The reward {name} finds no right answer in {rows} rows, and does not score "
-                    f"them. The first is {first}.",
-                    f"奖励 {name} 在 {rows} 行中找不到标准答案，这些行不由它评分。"
-                    f"第一行是 {first}。",
-                )
+    }.values()
+    keys = [[key_texts(store.columns(n)["answer"]) for n in range(len(store))] for store in stores]
+    places: dict[str, str] = {}
+    for store, of_rows in zip(stores, keys, strict=True):
+        for number, texts in enumerate(of_rows):
+            places |= {text: store.place(number) for text in texts if text not in places}
+    unusable = checker.prepare(places)
+    for store, of_rows in zip(stores, keys, strict=True):
+        if not (bare := [n for n, texts in enumerate(of_rows) if unusable.issuperset(texts)]):
+            continue
+        rows = f"{len(bare):,} / {len(store):,}"
+        key = repr(store.columns(bare[0])["answer"])[:SHOWN_KEY_CHARS]
+        first = f"{store.file_names[0]}, {store.place(bare[0])}: {key}"
+        if len(bare) == len(store):
+            raise StokerError(
+                f"The reward {name} finds no right answer in any row ({first}). "
+                "Name the column that holds it with --data.target."
             )
+        console.note(
+            tr(
+                f"The reward {name} finds no right answer in {rows} rows, and does not score "
+                f"them. The first is {first}.",
+                f"奖励 {name} 在 {rows} 行中找不到标准答案，这些行不由它评分。第一行是 {first}。",
+            )
+        )

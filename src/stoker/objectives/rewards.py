@@ -1,23 +1,29 @@
 """Reward functions with TRL's signature: finding them, calling them, and checking what they say."""
 
-import asyncio
 import contextlib
-import copy
 import importlib.util
 import inspect
 import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from stoker.config.settings import GrpoSettings
-from stoker.errors import RewardError, StokerError
-from stoker.objectives.builtin_rewards import CHECKERS, pattern_reward
+from stoker.errors import RewardError, RewardInterrupted, StokerError
+from stoker.objectives.builtin_rewards import CHECKERS, Checker, pattern_reward
+from stoker.objectives.interruption import Interrupted, interruptible
+from stoker.objectives.trl_arguments import (
+    Answer,
+    RewardContext,
+    Scorer,
+    event_loop,
+    with_trl_arguments,
+)
 
 FROM_PYTHON = "python:"
 CHOICES = "exact_match, final_number, regex:PATTERN or FILE.py:FUNCTION"
@@ -26,19 +32,11 @@ LARGEST_REWARD = 1e30
 _passed_in: ContextVar[Mapping[str, Callable[..., Any]]] = ContextVar("rewards")
 
 
-class Answer(NamedTuple):
-    """One sample, as a reward sees it."""
-
-    place: str
-    told: Mapping[str, Any]  # the store's `prompt`, `answer` and `row`
-    text: str
-    ids: list[int]
-
-
 class Reward(NamedTuple):
     name: str
     weight: float
-    score: Callable[[Sequence[Answer]], Any]
+    score: Scorer
+    checker: Checker | None = None  # of a reward that needs the rows' keys
 
 
 @contextlib.contextmanager
@@ -77,22 +75,24 @@ def load_rewards(grpo: GrpoSettings) -> list[Reward]:
     modules: dict[str, ModuleType] = {}
     rewards: list[Reward] = []
     for spec, weight in zip(grpo.reward, weights, strict=True):
-        name, score = _find(spec, modules)
+        checker = None
+        if name := _checker_name(spec):
+            score = _by_keys(checker := CHECKERS[name]())
+        else:
+            name, score = _find(spec, modules)
         name += f"_{len(rewards) + 1}" if name in (each.name for each in rewards) else ""
-        rewards.append(Reward(name, weight, score))
+        rewards.append(Reward(name, weight, score, checker))
     return rewards
 
 
-def checker_name(spec: str) -> str | None:
+def _checker_name(spec: str) -> str | None:
     name = spec.strip().lower().replace("-", "_")
     return name if name in CHECKERS else None
 
 
-def _find(spec: str, modules: dict[str, ModuleType]) -> tuple[str, Callable[..., Any]]:
-    if name := checker_name(spec):
-        return name, _for_each(CHECKERS[name].score)
+def _find(spec: str, modules: dict[str, ModuleType]) -> tuple[str, Scorer]:
     if spec.startswith("regex:"):
-        return "regex", _for_each(pattern_reward(spec.removeprefix("regex:")))
+        return "regex", _by_pattern(spec.removeprefix("regex:"))
     if spec.startswith(FROM_PYTHON):
         name = spec.removeprefix(FROM_PYTHON)
         if (function := _passed_in.get({}).get(spec)) is None:
@@ -100,7 +100,7 @@ def _find(spec: str, modules: dict[str, ModuleType]) -> tuple[str, Callable[...,
                 f"The run's reward, {name}, was passed in Python. To resume, call stoker.grpo "
                 'with the same grpo={"reward": ...} again.'
             )
-        return name, _with_trl_arguments(function)
+        return name, with_trl_arguments(function)
     file, _, name = f"{spec}:".rpartition(":") if spec.endswith(".py") else spec.rpartition(":")
     if not file.endswith(".py"):
         raise StokerError(f"grpo.reward: {spec!r} is none of {CHOICES}.")
@@ -108,7 +108,7 @@ def _find(spec: str, modules: dict[str, ModuleType]) -> tuple[str, Callable[...,
     if not callable(function := getattr(module, name, None)):
         own = [n for n, value in vars(module).items() if inspect.isfunction(value)]
         raise StokerError(f"{file} has no function {name!r}. It has: {', '.join(own) or 'none'}.")
-    return name, _with_trl_arguments(function)
+    return name, with_trl_arguments(function)
 
 
 def _import(file: Path) -> ModuleType:
@@ -125,56 +125,64 @@ def _import(file: Path) -> ModuleType:
     return module
 
 
-def _for_each(check: Callable[[str, Any], float | None]) -> Callable[[Sequence[Answer]], Any]:
-    return lambda answers: [check(each.text, each.told["answer"]) for each in answers]
-
-
-def _with_trl_arguments(function: Callable[..., Any]) -> Callable[[Sequence[Answer]], Any]:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-
-    def score(answers: Sequence[Answer]) -> Any:
-        arguments = _trl_arguments(answers)
-        taken = {
-            name: value for name, value in arguments.items() if takes_any or name in parameters
-        }
-        for name, each in parameters.items():
-            is_one = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            if is_one and each.default is each.empty and name not in taken:
-                raise TypeError(f"it takes {name!r}, and is given only {', '.join(arguments)}")
-        # A copy, since a function may change its arguments.
-        result = function(**copy.deepcopy(taken))
-        if not inspect.iscoroutine(result):
-            return result
-        with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has an event loop.
-            return thread.submit(asyncio.run, result).result()
-
-    return score
-
-
-def _trl_arguments(answers: Sequence[Answer]) -> dict[str, list[Any]]:
-    """An answer to a list of messages is a list of one message."""
-    rows = [each.told["row"] for each in answers]
-    prompts = [each.told["prompt"] for each in answers]
-    completions = [
-        each.text if isinstance(prompt, str) else [{"role": "assistant", "content": each.text}]
-        for each, prompt in zip(answers, prompts, strict=True)
+def _by_keys(checker: Checker) -> Scorer:
+    return lambda answers, context: [
+        checker.score(answer.after_reasoning, answer.told["answer"]) for answer in answers
     ]
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns = {name: [row.get(name) for row in rows] for name in names}
-    ids = [each.ids for each in answers]
-    return columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
 
 
-def scores_of(reward: Reward, answers: Sequence[Answer]) -> list[float | None]:
-    """None is a reward's way to say that it does not apply to a row."""
+def _by_pattern(pattern: str) -> Scorer:
+    score = pattern_reward(pattern)
+    return lambda answers, context: [
+        score(answer.whole, answer.after_reasoning) for answer in answers
+    ]
+
+
+def scores_of(
+    rewards: Sequence[Reward], answers: Sequence[Answer], context: RewardContext
+) -> list[list[float | None]]:
+    """For each reward, its score of each answer. None says that it does not apply to a row."""
     if not answers:
         return []
+    results = []
+    for reward in rewards:
+        with _blaming(reward, answers, context):
+            results.append(reward.score(answers, context))
+    scores = []
+    for reward, result in zip(rewards, results, strict=True):
+        with _blaming(reward, answers, context):
+            values = _finished(result)
+        scores.append(_checked(reward, values, answers))
+    return scores
+
+
+def _finished(result: Any) -> Any:
+    return result.result() if isinstance(result, Future) else result
+
+
+@contextlib.contextmanager
+def _blaming(reward: Reward, answers: Sequence[Answer], context: RewardContext) -> Iterator[None]:
+    """Whatever ends the reward's code, `exit()` included, becomes an error that names it."""
     try:
-        result = reward.score(answers)
-    except Exception as error:
-        culprit = next((each for each in answers if _fails_alone(reward, each)), answers[0])
-        raise _failure(reward, f"raised {_described(error)}", culprit) from error
+        try:
+            with interruptible():
+                yield
+        except Interrupted:
+            raise
+        except BaseException as error:
+            alone = (each for each in answers if _fails_alone(reward, each, context))
+            raise _failure(
+                reward, f"raised {_described(error)}", next(alone, answers[0])
+            ) from error
+    except Interrupted as stop:
+        event_loop.cache_clear()  # The reward may be blocking it.
+        raise RewardInterrupted(
+            f"The reward {reward.name} had not returned after {stop} seconds when the run was "
+            f"stopped{_place(stop.__context__)}. Give its calls a time limit."
+        ) from None
+
+
+def _checked(reward: Reward, result: Any, answers: Sequence[Answer]) -> list[float | None]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != len(answers):
         got = f"{len(values)} value(s)" if isinstance(values, list | tuple) else _short(values)
@@ -198,21 +206,27 @@ def _is_number(value: Any) -> bool:
         return False
 
 
-def _fails_alone(reward: Reward, answer: Answer) -> bool:
+def _fails_alone(reward: Reward, answer: Answer, context: RewardContext) -> bool:
     try:
-        reward.score([answer])
-    except Exception:
+        with interruptible():
+            _finished(reward.score([answer], context))
+    except Interrupted:
+        raise
+    except BaseException:
         return True
     return False
 
 
 def _described(error: BaseException) -> str:
-    """With the innermost line that is not ours or a library's."""
-    elsewhere = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<frozen")
-    frames = traceback.extract_tb(error.__traceback__)
+    return f"{type(error).__name__}: {str(error)[:SHOWN_CHARS]}{_place(error)}."
+
+
+def _place(error: BaseException | None) -> str:
+    """The innermost line that is not ours or a library's."""
+    elsewhere = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<frozen")
+    frames = traceback.extract_tb(error.__traceback__ if error else None)
     own = [frame for frame in frames if not frame.filename.startswith(elsewhere)]
-    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error)[:SHOWN_CHARS]}{where}."
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
 
 
 def _failure(reward: Reward, problem: str, answer: Answer) -> RewardError:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from stoker import console, torch_compat
 from stoker.checkpoint.checkpoints import Checkpoint
@@ -13,7 +13,7 @@ from stoker.device import choose_compute
 from stoker.distributed.layout import Layout
 from stoker.distributed.world import World
 from stoker.doctor.logs.run_folder import LOG_VERSION
-from stoker.errors import RewardError, StokerError, Stopped
+from stoker.errors import RewardError, RewardInterrupted, StokerError, Stopped
 from stoker.kernels.switch import reference_kernels
 from stoker.model.overflow import Fp16Overflow, note_overflow
 from stoker.monitor.writers import RunLog
@@ -108,18 +108,20 @@ class Attempt:
             try:
                 stopped_by = trainer.run(progress, Checkup(out, log, baselines), stop)
             except RewardError as error:
-                self._save_and_fail(trainer, error)
+                stopped_by = self._save_after_reward(trainer, error, stop)
             except Exception:
                 # In one process an async save can still finish. With more it could deadlock.
                 if self.world.size == 1:
                     state.saver.wait()
                 raise
-            say_how_it_ended(state, log, stopped_by)
+            else:
+                say_how_it_ended(state, log, stopped_by)
             if stopped_by and self.world.is_leader:
                 self.world.final_status.record(Stopped(stopped_by).status)
             return stopped_by
 
-    def _save_and_fail(self, trainer: Trainer, error: RewardError) -> NoReturn:
+    def _save_after_reward(self, trainer: Trainer, error: RewardError, stop: StopRequest) -> int:
+        """Raises, unless a signal interrupted the reward. Then it returns that signal."""
         state, log = trainer.state, trainer.log
         state.saver.wait()
         log.event(state.step, "give_up", explanation=str(error))
@@ -127,10 +129,12 @@ class Attempt:
         if state.step:
             if not self.world.from_leader(state.saver.checkpoints.path_of(state.step).exists):
                 state.save(log, None, trainer.monitor.health(None), in_background=False)
-            saved = (
-                f"\nStep {state.step:,} is saved. Mend the reward, and the same command resumes."
-            )
-        self.world.fail(RewardError(f"{error}{saved}"))
+            saved = f"\nStep {state.step:,} is saved. Fix the reward, and the same command resumes."
+        if not isinstance(error, RewardInterrupted):
+            self.world.fail(RewardError(f"{error}{saved}"))
+        if self.world.is_leader:
+            console.error(f"{error}{saved}")
+        return int(self.world.highest(stop.signal)[0])
 
     def fall_back(self, error: Exception) -> Settings:
         """The settings to try next. Raises where nothing is left to try."""

@@ -7,9 +7,10 @@ from collections import Counter
 from pathlib import Path
 
 from stoker import console
-from stoker.checkpoint.checkpoints import Checkpoint, Checkpoints
+from stoker.checkpoint.checkpoints import Checkpoint
 from stoker.console import Text, tr
 from stoker.monitor.writers import RunLog
+from stoker.trainer.better_checkpoint import note_better_checkpoint
 from stoker.trainer.state import RunState
 
 SKIP_REASONS = {
@@ -82,22 +83,4 @@ def _say_troubles(state: RunState) -> None:
             f"{state.step:,} 步中有 {state.updates:,} 步更新了权重。",
         ),
         style="yellow",
-    )
-
-
-def note_better_checkpoint(used: Checkpoint) -> None:
-    best = next(iter(Checkpoints(used.path.parent).by_loss()), used)
-    loss, lowest = (checkpoint.state().get("val_loss") for checkpoint in (used, best))
-    if loss is None or lowest is None or loss <= lowest:
-        return
-    name = Text("validation loss", "验证损失")
-    if "answers" in used.state().get("objective", {}):  # GRPO's loss is minus its reward.
-        name, loss, lowest = Text("validation reward", "验证奖励"), 0 - loss, 0 - lowest
-    console.note(
-        tr(
-            f"The best checkpoint is step {best.step:,}, with {name} {lowest:.3f}; step "
-            f"{used.step:,} has {loss:.3f}. To generate from it or export it: --checkpoint best.",
-            f"最好的检查点在第 {best.step:,} 步，{name.zh} {lowest:.3f}；第 {used.step:,} 步为 "
-            f"{loss:.3f}。生成或导出时加上 --checkpoint best 即可使用它。",
-        )
     )

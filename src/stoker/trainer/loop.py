@@ -72,6 +72,7 @@ class Trainer:
 
             val_loss, is_best = None, False
             if last or step % settings.eval.every == 0:
+                self.objective.follow(step, state.tokens)
                 val_loss, is_best = state.validation.run(state.model, step, log, progress)
                 checkup.after_validation(step, val_loss)
                 last = last or state.validation.is_out_of_patience
@@ -90,6 +91,7 @@ class Trainer:
     def _next_batch(self) -> Batch:
         batches = self.state.batches
         self.monitor.batch_arrived(batch := next(batches))
+        self.objective.follow(self.state.step, self.state.tokens)
         try:
             return self.objective.roll_out(batch, self.state.model, self.layout)
         except RewardError:

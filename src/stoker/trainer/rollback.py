@@ -90,6 +90,13 @@ def _explanation(state: RunState, reason: str, tries: int) -> str:
         scale = (
             f"  the fp16 loss scale cannot fall below {scaler.value:g}: lower loss_scale.minimum\n"
         )
+    if state.guard.batches_an_epoch <= 1:
+        return (
+            f"The run stops at step {state.step:,}: {reason}. Each step trains on all the data, so "
+            f"going back {tries} time(s) found no other batch and led to the same place. Its "
+            f"checkpoints are whole.\n{scale}Try an optim.lr under {state.settings.optim.lr:g}, or a "
+            "smaller train.batch_size. events.jsonl names the rows of any step that was refused."
+        )
     return (
         f"The run stops at step {state.step:,}: {reason}, and it has already gone back {tries} "
         "time(s) and tried other data. Its checkpoints are whole, and events.jsonl lists each step "

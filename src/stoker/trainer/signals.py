@@ -2,7 +2,14 @@
 
 import signal
 import threading
+from types import FrameType
 from typing import Any
+
+from stoker.objectives.interruption import interrupt, is_in_call
+
+# After a request to stop, a reward may run this long. Launchers kill after about 30 seconds.
+REWARD_SECONDS = 5.0
+REMINDER = signal.SIGURG  # Programs ignore it by default, so a late one does no harm.
 
 
 class StopRequest:
@@ -11,6 +18,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
         self._previous: dict[signal.Signals, Any] = {}
+        self._ended = threading.Event()
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
@@ -20,13 +28,27 @@ class StopRequest:
             if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:  # The caller may have a use.
                 numbers.append(signal.SIGUSR1)
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
+            self._previous[REMINDER] = signal.signal(REMINDER, self._end_long_reward)
+            threading.Thread(target=self._remind, args=[threading.get_ident()], daemon=True).start()
         return self
 
-    def _note(self, number: int, frame: object) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal == number == signal.SIGINT:
+            interrupt(frame, after_seconds=0)  # Out of a reward, the run can still save.
             raise KeyboardInterrupt
         self.signal = number
 
+    def _remind(self, main_thread: int) -> None:
+        """The step that the run is waiting for may never end, if its reward hangs."""
+        while not self._ended.wait(REWARD_SECONDS / 10):
+            if self.signal and is_in_call():
+                signal.pthread_kill(main_thread, REMINDER)
+
+    def _end_long_reward(self, number: int, frame: FrameType | None) -> None:
+        if self.signal:
+            interrupt(frame, REWARD_SECONDS)
+
     def __exit__(self, *exception: object) -> None:
+        self._ended.set()
         for number, handler in self._previous.items():
             signal.signal(number, handler)

@@ -34,6 +34,7 @@ from stoker.model.lora import add_adapters, merged_weights
 from stoker.model.new_tokens import with_new_tokens
 from stoker.model.overflow import widen_on_overflow
 from stoker.model.precision import for_inference
+from stoker.trainer.better_checkpoint import note_better_checkpoint
 from stoker.trainer.run_folder import RunFolder
 
 
@@ -112,6 +113,8 @@ def open_trained(source: str, which: str = "latest", shape_only: bool = False) -
         checkpoint = checkpoints.best() if which == "best" else checkpoints.latest()
         if checkpoint is None:
             raise StokerError(f"The run {source} has no {which} checkpoint yet.")
+        if which == "best":
+            note_better_checkpoint(checkpoint)
         return _from_run(run, checkpoint, verified=True)
     if (path / TRACKER).is_file() or (path / "mp_rank_00").is_dir():
         raise StokerError(

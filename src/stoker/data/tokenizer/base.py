@@ -118,6 +118,11 @@ class Tokenizer(ABC):
         spellings = filter(None, [*self._special_tokens(), self.end_token, self.start_token])
         return {token: self._require_id(token, "end_token") for token in spellings}
 
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        """Finds what Transformers' `skip_special_tokens` skips. Added text, as `<think>`, stays."""
+        return any_of(token for token, at in self.special_ids.items() if not self.token_bytes[at])
+
     def ids_of(self, tokens: Iterable[str]) -> list[int]:
         return [self._require_id(token, "add_tokens") for token in dict.fromkeys(tokens)]
 

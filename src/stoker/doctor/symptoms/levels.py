@@ -156,7 +156,7 @@ def _unmoved(curves: Curves, loss: Series) -> Finding | None:
 
 
 def _at_unigram(curves: Curves, loss: Series) -> Finding | None:
-    if "val_loss_before_tuning" in curves.baselines:
+    if "val_loss_before_tuning" in curves.baselines and "unigram_entropy" not in curves.baselines:
         return None  # Token frequencies are no yardstick for answers to prompts.
     late, end = loss.values[len(loss) // 2 :], measures.end_level(loss.values)
     is_falling = measures.fall(late)[0] > 0.01 * end and end < FAR_ABOVE_UNIGRAM

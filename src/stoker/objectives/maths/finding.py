@@ -1,0 +1,98 @@
+"""Finding the final answer in a text. Whatever was marked as LaTeX is returned between `$`s."""
+
+import re
+
+from stoker.inference.reasoning import tagged_answer
+from stoker.objectives.maths.numbers import DIGITS
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"(?<!\\)[{}]")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[(),]|\\quad|\\text|[{}]|and|or|或|和)*")
+# `####` before a word is a heading in Markdown.
+_HASHES = re.compile(r"####(?=\s*(?:[-$€£¥.(\[]*[\d\\]|[$(\[]))|####(?=\s*\S+\s*\Z)")
+_ANNOUNCED = re.compile(r"(?:answer(?: is:?|:)|答案(?:[是为]:?|:))\s*(.+)\s*\Z", re.IGNORECASE)
+
+# A `$` that follows a space or precedes a digit closes nothing: those are prices.
+_LATEX = (
+    r"\$\$(?s:(?P<display>.+?))\$\$|\\\[(?s:(?P<bracketed>.+?))\\\]|\\\((?P<round>.+?)\\\)"
+    r"|(?<!\\)\$(?P<inline>(?! )(?:\\.|[^$\\\n])+(?<! )|(?!\d)(?:\\.|[^$\\\n])+)\$(?!\d)"
+)
+_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}|\([^()\n]*\)"
+_OPERAND = (
+    rf"(?:\$?{DIGITS}(?:[a-z](?![A-Za-z]))?|(?:\\[A-Za-z]+|sqrt|√|π)(?:{_GROUP})*"
+    r"|(?<![A-Za-z])[A-Za-z](?![A-Za-z])|\{[-\w]+\}|[(\[][-+\d\w.]+(?:(?:, ?| ?[-+] ?)[-\w.]+)+[)\]])"
+)
+# A minus after a word is a hyphen.
+_FORMULA = (
+    rf"(?:(?<![A-Za-z0-9)])-)?(?>{_OPERAND})(?:(?: ?[-+*/^×÷] ?|:|,(?=\d))?-?(?>{_OPERAND}))*%?"
+)
+_FORMULAS = re.compile(f"{_LATEX}|{_FORMULA}")
+_LATEX_SPANS = re.compile(_LATEX)
+_COMMANDS = re.compile(
+    r"\\(?:text[a-z]*|math[a-z]+|mbox|begin|end)\s*\{[^{}]*\}(?:\{[lcr|]+\})?|\\[A-Za-z]+"
+)
+_WORDS = re.compile(
+    r"\b(?!(?:and|sqrt|sin|cos|tan|log|exp)\b)[A-Za-z]{3,}|\b(?i:so|is|it|at|if|in|of|to|no|we)\b"
+    r"|(?![或和])[^\W\x00-\x7f\u0370-\u03ff]"
+)
+
+
+def count_words(text: str) -> int:
+    """Outside formulas. A Chinese character counts as a word."""
+    return len(_WORDS.findall(_COMMANDS.sub(" ", _LATEX_SPANS.sub(" ", text))))
+
+
+def formulas(text: str) -> list[str]:
+    """Each number with all that it is part of, so that the 2 of `\\sqrt{2}` is never taken alone."""
+    found = []
+    for match in _FORMULAS.finditer(text):
+        if match.lastgroup:
+            found.append(f"${match[match.lastgroup].strip()}$")
+        elif re.search(r"[\d\\π]", match[0]):
+            found.append(match[0])
+    return found
+
+
+def marked_answer(text: str) -> str | None:
+    """What is in the last `\\boxed{}`, or else in `<answer>` tags, or after `####`."""
+    if boxes := _last_boxes(text):
+        return f"${', '.join(boxes)}$"
+    if (tagged := tagged_answer(text)) is not None:
+        return tagged.strip()
+    *before, last = _HASHES.split(text)
+    return last.strip().split("\n")[0] if before else None
+
+
+def announced_answer(text: str) -> str | None:
+    """What follows "the answer is" on the last line."""
+    found = _ANNOUNCED.search(text.replace("**", ""))
+    return found[1].strip() if found else None
+
+
+def final_answer(text: str) -> str:
+    """The marked answer; or else the text, if it is one formula; or else its last formula."""
+    if (marked := marked_answer(text)) is not None:
+        return next(iter(formulas(marked)), marked) if count_words(marked) else marked
+    text = text.strip()
+    whole = text if "\\" in text else text.rpartition("\n")[2]
+    for bare in (announced_answer(text), whole.strip("* ")):
+        if bare and not count_words(bare) and re.search(r"\w", bare):
+            return bare
+    return next(reversed(formulas(text)), "")
+
+
+def _last_boxes(text: str) -> list[str]:
+    """Boxes side by side are one answer: two roots, or a model that hedges between two guesses."""
+    boxes: list[str] = []
+    end = 0
+    while box := _BOX.search(text, end):
+        if not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
+            boxes = []
+        depth, end = 1, len(text)
+        for brace in _BRACE.finditer(text, box.end()):
+            depth += 1 if brace[0] == "{" else -1
+            if not depth:
+                end = brace.start()
+                break
+        boxes.append(text[box.end() : end].strip().strip("$"))
+    return list(dict.fromkeys(boxes))
