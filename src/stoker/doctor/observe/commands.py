@@ -27,8 +27,8 @@ _QUERIES = {
     "git": r"((-C \S+|--no-pager|--git-dir[= ]\S+) )*((rev-parse|rev-list|log|show|diff|diff-index"
     r"|status|describe|ls-files|ls-tree|cat-file|show-ref|merge-base|name-rev|version|check-ignore"
     r"|for-each-ref|remote get-url|config (--\w+ )?(--get\S*|--list|-l))(?!.*--output)( .*)?"
-    r"|config [\w.]+|remote( -v)?|(branch|tag)( (--show-current|--list|-[arv]|--(contains|points-at)"
-    r" \S+))*|symbolic-ref( --short| -q)* HEAD|lfs version)",
+    r"|config [\w.]+|remote( -v)?|(branch|tag)( (--show-current|--list|-[arv]"
+    r"|--(contains|points-at) \S+))*|symbolic-ref( --short| -q)* HEAD|lfs version)",
     "hostname": r"(-[fisAI]|--fqdn|--(all-)?ip-address(es)?)?",
     "date": r"(-u ?)?(\+.*)?",
     "ldconfig": r"-p",

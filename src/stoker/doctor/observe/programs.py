@@ -66,7 +66,7 @@ class _Guard:
         return original(path, argv, environment, **options)
 
     def _with_the_sandbox(self, given: Mapping[Any, Any] | None) -> dict[str, str]:
-        """A Python child loads the sandbox even if the script gives it an environment of its own."""
+        """A Python child loads the sandbox even if the script gives it another environment."""
         pairs = (os.environ if given is None else given).items()
         environment = {os.fsdecode(name): os.fsdecode(value) for name, value in pairs} | self._ours
         if (path := environment.get("PYTHONPATH", "")).partition(":")[0] != _BOOT:
