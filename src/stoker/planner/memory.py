@@ -160,6 +160,8 @@ def stage_memory(
     scratch = min(rows, tokens // shape.context) * vocabulary * logit_bytes * stage.has_head
     if stage.tables and not settings.lora.rank:
         scratch += 4 * vocabulary * model.width  # an embedding's new and accumulated gradient
+    if settings.lora.token_ids and stage.has_head:  # the head with those rows, and its gradient
+        scratch += (4 + 2 * machine.value_bytes) * vocabulary * model.width
     if settings.optim.name == "muon":
         batch = min(
             batch_elements(machine.is_cpu), 2 * model.layers * model.width * model.ffn_width
