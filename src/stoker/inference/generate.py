@@ -6,6 +6,7 @@ from collections.abc import Collection, Container, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from stoker.errors import StokerError
 from stoker.inference.kv_cache import KVCache
 from stoker.inference.sampling import PolicySampling, Sampling
 from stoker.model.decoder import Decoder
@@ -29,6 +30,12 @@ def generate(
     A prompt ends with one of `stop_ids`, which is yielded too, or when the caller answers a token
     by putting the prompt's number in `ended`.
     """
+    highest = max((max(prompt, default=0) for prompt in prompts), default=0)
+    if highest >= model.settings.vocab_size:
+        raise StokerError(
+            f"A prompt holds token {highest:,}, which the tokenizer has and the model's embedding "
+            "does not. Leave it out, or fine-tune on data that uses it."
+        )
     draw = sampling.start()
     context = model.settings.context if model.settings.has_position_table else math.inf
     # LongRoPE turns every key by other angles once a text outgrows the first context.
