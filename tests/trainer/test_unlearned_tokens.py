@@ -1,4 +1,4 @@
-"""What a base's tokenizer has and its weights lack: rows never learned, and rows that are absent."""
+"""Tokens that a base has no row for, or never learned; and its named chat templates."""
 
 import pytest
 from hf_models import CLOSE, OPEN, PICTURE, TEMPLATE, write_base
@@ -56,6 +56,11 @@ def test_the_embedding_grows_only_for_tokens_in_use(stoker, chats, run, tmp_path
     trained = open_trained(str(run))
     assert len(trained.model.embedding.weight) == grown
     assert trained.run_settings.lora.token_ids == ([CLOSE] if grown > rows else None)
+
+
+def test_a_prompt_cannot_use_a_token_that_has_no_row(stoker, tmp_path):
+    words = ["generate", write_base(tmp_path, CLOSE), "--prompt", "Hi", "--data.format", "chat"]
+    assert f"token {CLOSE}" in stoker(*words, status=2).err
 
 
 def test_another_models_tokenizer_is_refused(stoker, chats, run, tmp_path):

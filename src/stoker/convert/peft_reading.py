@@ -28,7 +28,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _UNDERSTOOD = (
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules"),
     *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"),
-    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
+    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
 )
 # Any other field must be off, or have one of these values.
 _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
