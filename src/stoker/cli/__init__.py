@@ -2,7 +2,9 @@
 
 import argparse
 import io
+import os
 import sys
+import threading
 from collections.abc import Sequence
 
 from stoker import __version__, allocator, console
@@ -46,6 +48,7 @@ VERBS = {
     "doctor": doctor,
     "report": report,
 }
+SECONDS_TO_EXIT = 10
 WITHOUT_TRANSFORMERS = ("doctor", "report")
 
 
@@ -80,6 +83,15 @@ def _without_local_rank(words: Sequence[str]) -> Sequence[str]:
     return words[2:] if words and words[0] in ("--local-rank", "--local_rank") else words
 
 
+def _stopped(status: int, is_program: bool) -> int:
+    """Python waits for all threads before it exits, and a reward may have left one hanging."""
+    if is_program:
+        timer = threading.Timer(SECONDS_TO_EXIT, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    return status
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     verb, *words = _without_local_rank(sys.argv[1:] if argv is None else argv) or ["--help"]
     if verb in ("-h", "--help", "--version"):
@@ -102,8 +114,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.error(str(error))
         return 2
     except Stopped as stop:
-        return stop.status
+        return _stopped(stop.status, is_program=argv is None)
     except BrokenPipeError:
         return 141
     except KeyboardInterrupt:
-        return 130
+        return _stopped(130, is_program=argv is None)

@@ -1,4 +1,4 @@
-"""Telling a model's answer from the reasoning before it. Scores and rewards read only the answer."""
+"""Telling a model's answer, which scores and rewards read, from the reasoning before it."""
 
 import re
 
@@ -33,7 +33,9 @@ def opens_reasoning(prompt: str) -> bool:
 def after_reasoning(text: str, is_open: bool = False) -> str:
     """What follows the last reasoning. Reasoning that never ends is followed by nothing."""
     *reasoning, rest = _CLOSES.split(text)
-    return "" if is_open and not reasoning else _OPENS.split(rest)[0]
+    if is_open and not reasoning:
+        return ""
+    return _OPENS.split(rest.lstrip() if reasoning else rest)[0]
 
 
 def tagged_answer(text: str) -> str | None:

@@ -60,7 +60,6 @@ class Start(NamedTuple):
 
 class Objective(ABC):
     formats: ClassVar[tuple[str, ...]]  # the values of `data.format` that it reads
-    validates_before_training: ClassVar[bool] = False
     has_full_sequences: ClassVar[bool] = False  # of `train.seq_len`, so that FLOPs can be counted
     uses_dropout: ClassVar[bool] = True
     # Between a prompt and its answer, for a model that has only ever seen running text.

@@ -38,7 +38,6 @@ BYTES_PER_TOKEN = 3.6
 class Pretraining(Objective):
     formats = ("text",)
     has_full_sequences = True
-    validates_before_training = True  # where it goes on from a pretrained model
 
     @staticmethod
     def open_data(draft: Settings, tokenizer: Tokenizer | None, cache: Cache) -> Corpus:

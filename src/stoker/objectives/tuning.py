@@ -27,7 +27,6 @@ TOO_LONG = ("shortened", "too_long", "long_target", "long_tools", "equal_once_cu
 
 class Tuning(Objective):
     formats = ("pairs", "chat")
-    validates_before_training = True
     builder: ClassVar[type[ExampleBuilder]] = ExampleBuilder
 
     @classmethod

@@ -26,9 +26,9 @@ def note_better_checkpoint(used: Checkpoint) -> None:
                 f"The base model is better than every checkpoint of this run: its {name} is "
                 f"{shown(at_first)}, and the nearest, step {best.step:,}, has {shown(lowest)}. "
                 "Keep using the base, or train again with a lower --optim.lr or other data.",
-                f"基座模型比这次训练的所有检查点都好：它的{name.zh}为 {shown(at_first)}，最接近的第 "
-                f"{best.step:,} 步为 {shown(lowest)}。请继续使用基座模型，或调低 --optim.lr、"
-                "更换数据后重新训练。",
+                f"基座模型比这次训练的所有检查点都好：它的{name.zh}为 {shown(at_first)}，"
+                f"最接近的第 {best.step:,} 步为 {shown(lowest)}。请继续使用基座模型，"
+                "或调低 --optim.lr、更换数据后重新训练。",
             )
         )
     elif loss is not None and not loss <= lowest:
@@ -37,7 +37,8 @@ def note_better_checkpoint(used: Checkpoint) -> None:
                 f"The best checkpoint is step {best.step:,}, with {name} {shown(lowest)}; step "
                 f"{used.step:,} has {shown(loss)}. To generate from it or export it: "
                 "--checkpoint best.",
-                f"最好的检查点在第 {best.step:,} 步，{name.zh} {shown(lowest)}；第 {used.step:,} 步为 "
-                f"{shown(loss)}。生成或导出时加上 --checkpoint best 即可使用它。",
+                f"最好的检查点在第 {best.step:,} 步，{name.zh} {shown(lowest)}；"
+                f"第 {used.step:,} 步为 {shown(loss)}。"
+                "生成或导出时加上 --checkpoint best 即可使用它。",
             )
         )

@@ -40,11 +40,7 @@ class Trainer:
     def run(self, progress: RunProgress, checkup: Checkup, stop: StopRequest) -> int:
         """Returns the signal that ended the run early, or 0."""
         settings, state, log = self.settings, self.state, self.log
-        if (
-            state.step == 0
-            and settings.model.init_from
-            and self.objective.validates_before_training
-        ):
+        if state.step == 0 and settings.model.init_from:
             state.validation.before_tuning(state.model, log)
         if state.validation.first_loss is not None:
             checkup.baselines["val_loss_before_tuning"] = state.validation.first_loss

@@ -94,8 +94,8 @@ def _explanation(state: RunState, reason: str, tries: int) -> str:
         return (
             f"The run stops at step {state.step:,}: {reason}. Each step trains on all the data, so "
             f"going back {tries} time(s) found no other batch and led to the same place. Its "
-            f"checkpoints are whole.\n{scale}Try an optim.lr under {state.settings.optim.lr:g}, or a "
-            "smaller train.batch_size. events.jsonl names the rows of any step that was refused."
+            f"checkpoints are whole.\n{scale}Try an optim.lr under {state.settings.optim.lr:g}, "
+            "or a smaller train.batch_size. events.jsonl names the rows of each skipped step."
         )
     return (
         f"The run stops at step {state.step:,}: {reason}, and it has already gone back {tries} "

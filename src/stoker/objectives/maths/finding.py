@@ -20,7 +20,8 @@ _LATEX = (
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}|\([^()\n]*\)"
 _OPERAND = (
     rf"(?:\$?{DIGITS}(?:[a-z](?![A-Za-z]))?|(?:\\[A-Za-z]+|sqrt|√|π)(?:{_GROUP})*"
-    r"|(?<![A-Za-z])[A-Za-z](?![A-Za-z])|\{[-\w]+\}|[(\[][-+\d\w.]+(?:(?:, ?| ?[-+] ?)[-\w.]+)+[)\]])"
+    r"|(?<![A-Za-z])[A-Za-z](?![A-Za-z])|\{[-\w]+\}"
+    r"|[(\[][-+\d\w.]+(?:(?:, ?| ?[-+] ?)[-\w.]+)+[)\]])"
 )
 # A minus after a word is a hyphen.
 _FORMULA = (
@@ -43,7 +44,7 @@ def count_words(text: str) -> int:
 
 
 def formulas(text: str) -> list[str]:
-    """Each number with all that it is part of, so that the 2 of `\\sqrt{2}` is never taken alone."""
+    """Each number with all that it is part of: the 2 of `\\sqrt{2}` is never taken alone."""
     found = []
     for match in _FORMULAS.finditer(text):
         if match.lastgroup:
@@ -72,7 +73,11 @@ def announced_answer(text: str) -> str | None:
 def final_answer(text: str) -> str:
     """The marked answer; or else the text, if it is one formula; or else its last formula."""
     if (marked := marked_answer(text)) is not None:
-        return next(iter(formulas(marked)), marked) if count_words(marked) else marked
+        if not count_words(marked):
+            return marked
+        if "\n" not in marked:
+            return next(iter(formulas(marked)), marked)
+        text = marked  # The tags hold the working too.
     text = text.strip()
     whole = text if "\\" in text else text.rpartition("\n")[2]
     for bare in (announced_answer(text), whole.strip("* ")):

@@ -11,7 +11,8 @@ from stoker.objectives.maths.numbers import Number, normalised, plain_number
 # Only a worked solution ends with its answer. "2 hours and 30 minutes" is not 30.
 _WORKING = re.compile(r"=|[.!?]\s+\S|\n|\b(?:so|thus|therefore|hence)\b|所以|因此", re.IGNORECASE)
 _LAYOUT = re.compile(
-    r"\\(?:left|right|displaystyle|quad|[,;:! ()\[\]])|(?<=\\)[dt](?=frac)|\*\*|[$~]|(?<!\d)\s|\s(?!\d)"
+    r"\\(?:left|right|displaystyle|quad|[,;:! ()\[\]])|(?<=\\)[dt](?=frac)|\*\*|[$~]"
+    r"|(?<!\d)\s|\s(?!\d)"
 )
 _TEXT = re.compile(r"\\(?:text[a-z]*|mathrm|mbox)\{([^{}]*)\}")
 _NEEDS_WORKING_OUT = re.compile(r"[\\^√*×+/]|sqrt")
