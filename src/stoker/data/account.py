@@ -32,11 +32,15 @@ class Account:
         for spelling in tokenizer.spelled_as_text.findall(text):
             self.spellings[spelling] = self.spellings.get(spelling, 0) + 1
 
-    def show(self) -> None:
+    def show(self, has_rewards: bool = False) -> None:
+        """With rewards, the columns that the model is not shown are passed to those."""
         if self.used:
             line = _names(self.used, MOST_COLUMNS_KEPT)
-            if self.unused:
-                line += tr("; NOT used: ", "；未使用：") + _names(self.unused, MOST_COLUMNS_KEPT)
+            if self.unused and has_rewards:
+                line += tr("; only for reward functions: ", "；只传给奖励函数：")
+            elif self.unused:
+                line += tr("; NOT used: ", "；未使用：")
+            line += _names(self.unused, MOST_COLUMNS_KEPT)
             show_line(tr("Fields", "字段"), line)
         if self.spellings:
             often_first = sorted(self.spellings.items(), key=lambda pair: -pair[1])
@@ -56,9 +60,10 @@ def show_line(label: str, line: str) -> None:
 
 
 def describe_files(files: Sequence[Path]) -> str:
-    size = console.size(sum(file.stat().st_size for file in files if file.exists()))
+    size = console.size(sum(file.stat().st_size for file in files if file.is_file()))
     root = os.path.commonpath([file.absolute().parent for file in files])
-    return f"{_names([os.path.relpath(file, root) for file in files])} ({size})"
+    names = _names([os.path.relpath(file, root) + "/" * file.is_dir() for file in files])
+    return names if any(file.is_dir() for file in files) else f"{names} ({size})"
 
 
 def _names(names: Sequence[str], most: int = NAMES_SHOWN) -> str:

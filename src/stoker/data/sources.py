@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from stoker import console, hub
 from stoker.config.settings import DataSettings
@@ -22,24 +21,23 @@ from stoker.data.readers import (
     suffix_of,
     uncompressed_name,
 )
+from stoker.data.splits import Split, split_named_in, splits_of
 from stoker.errors import StokerError
 
-Split = Literal["train", "validation", "test"]
-
 PREDICTIONS = ".predictions.jsonl"
-# A folder that holds one of these is a cache, a run, a tokenizer or a model, and no corpus.
-_NOT_A_CORPUS = {"CACHEDIR.TAG", "metrics.jsonl", "tokenizer_config.json"}
+METRICS = "metrics.jsonl"
+# A folder that holds all of one of these is a cache, a tokenizer, a model or a run, and no corpus.
+_NOT_A_CORPUS = [
+    ("CACHEDIR.TAG",),
+    ("tokenizer_config.json",),
+    *((METRICS, name) for name in ("config.yaml", "events.jsonl", "checkpoints")),
+]
 # A data set's card and licence, and what `datasets` writes beside the rows.
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|dataset_card)([._-][\w-]{2,5})?(\.md|\.txt)?"
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
     re.IGNORECASE,
 )
-_SPLIT_NAMES: dict[str, Split] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 # For each use, the splits that serve it, best first.
 _PREFERRED: dict[Split, list[Split]] = {
     "train": ["train"],
@@ -48,6 +46,8 @@ _PREFERRED: dict[Split, list[Split]] = {
 }
 CARD = Text("about the data set", "数据集的说明文件")
 OTHER_FORMAT = Text("other format; see data.file_format", "其他格式，见 data.file_format")
+HIDDEN = Text("hidden", "隐藏文件")
+NOT_DATA = Text("a run, model, cache or log", "训练输出、模型、缓存或日志")
 TWIN = Text("compressed twin of a file that is read", "已读取文件的压缩副本")
 NO_COLUMNS = Text("plain text among tables", "表格文件之外的纯文本")
 OTHER_SPLIT: dict[Split | None, Text] = {
@@ -82,7 +82,7 @@ class Found:
             show_line("", tr("to validate on: ", "用于验证：") + describe_files(self.validation))
         for reason, files in self.left_out.items():
             why = tr(f"left out, {reason}: ", f"未读取，{reason.zh}：")
-            show_line("", why + describe_files(files))
+            show_line("", why + describe_files(list(dict.fromkeys(files))))
         if self.named_oddly:
             names = describe_files(self.named_oddly)
             console.note(
@@ -145,7 +145,7 @@ def find_files(patterns: Sequence[str], data: DataSettings, use: Split = "train"
     for file in (*found.files, *found.validation):  # Not only after the others are tokenised.
         require_reader(file, data)
     if use == "train" and len(found.files) > 1:  # The shell may have expanded `folder/*`.
-        is_test = {file: _split_of(Path(file.name)) == "test" for file in named}
+        is_test = {file: split_named_in(Path(file.name)) == "test" for file in named}
         found.named_oddly = [f for f in named if is_test[f] or _ABOUT_THE_DATA.fullmatch(f.name)]
     return found
 
@@ -162,7 +162,7 @@ def find_tables(patterns: Sequence[str], data: DataSettings, use: Split = "train
 
 def exists(pattern: str) -> bool:
     path = Path(pattern).expanduser()
-    return path.exists() or Path(f"{path}.idx").exists() or bool(_glob(str(path)))
+    return path.exists() or Path(f"{path}.idx").exists() or bool(_glob(str(path), _Walk()))
 
 
 def _files_of(pattern: str, data: DataSettings, use: Split) -> Found:
@@ -170,10 +170,12 @@ def _files_of(pattern: str, data: DataSettings, use: Split) -> Found:
     is_file_name = len(path.parts) == 2 and suffix_of(path) in READERS
     if not exists(pattern) and hub.may_be_data_set(pattern) and not is_file_name:
         path = Path(hub.download_data_set(pattern))
-    matches = [path] if path.exists() else _glob(str(path))
+    walk = _Walk(data.reader_version)
+    matches = [path] if path.exists() else _glob(str(path), walk)
     if not matches:
         raise StokerError(f"No file, folder or prepared store matches {pattern}.")
-    found = Found([file for match in matches for file in _files_under(match)])
+    found = Found([file for match in matches for file in walk.files_under(match)])
+    found.left_out = walk.left_out
     chooses = data.reader_version > 1 and not path.is_file()
     cards = [file for file in found.files if chooses and _ABOUT_THE_DATA.fullmatch(file.name)]
     if len(cards) < len(found.files):
@@ -188,7 +190,7 @@ def _files_of(pattern: str, data: DataSettings, use: Split) -> Found:
             "them under another name, give --data.file_format."
         )
     if chooses:
-        _choose_split(found, path if path.is_dir() else _fixed_part(str(path)), use, data)
+        _choose_split(found, path, use, data)
     return found
 
 
@@ -206,14 +208,30 @@ def _of_other_formats(files: Sequence[Path], data: DataSettings) -> list[Path]:
     return [file for file in files if suffix_of(file) not in known]
 
 
-def _choose_split(found: Found, root: Path, use: Split, data: DataSettings) -> None:
-    splits = {file: _split_of(file.relative_to(root)) for file in found.files}
+def _choose_split(found: Found, path: Path, use: Split, data: DataSettings) -> None:
+    root = path if path.is_dir() else _fixed_part(str(path))
+    relatives, is_current = (
+        [file.relative_to(root) for file in found.files],
+        data.reader_version >= 3,
+    )
+    named = splits_of(relatives, use) if is_current else map(split_named_in, relatives)
+    splits = dict(zip(found.files, named, strict=True))
     chosen = next((split for split in _PREFERRED[use] if split in splits.values()), None)
     # Among articles, a name such as `test-driven.md` is no split unless one is named `train`.
     unnamed = (file for file, split in splits.items() if split is None)
     if use == "train" and not chosen and any(not is_plain_text(file, data) for file in unnamed):
         chosen = "train"
     if chosen is None:
+        # A name such as `dev/` or `test-*.parquet` asks for that split.
+        is_asked_for = any(
+            split_named_in(Path(part, "-")) for part in (root.name, *path.parts[len(root.parts) :])
+        )
+        if is_current and use == "train" and None not in splits.values() and not is_asked_for:
+            raise StokerError(
+                f"{path} holds only test and validation files, such as {found.files[0]}, and a "
+                "model that is trained on them cannot be scored on them. Give the training split; "
+                "or, to train on one of these, name the file itself."
+            )
         return
     for split, reason in OTHER_SPLIT.items():
         files = [file for file, own in splits.items() if own == split]
@@ -224,48 +242,62 @@ def _choose_split(found: Found, root: Path, use: Split, data: DataSettings) -> N
             found.leave_out(files, reason)
 
 
-def _split_of(relative: Path) -> Split | None:
-    """From names such as `train/`, `test-00000-of-00002.parquet` or `zh_dev.jsonl`."""
-    for part in (*relative.parts[:-1], uncompressed_name(relative).stem):
-        words = [word for word in re.findall(r"[^\W\d_]+", part.lower()) if word != "of"]
-        for word in words[:1] + words[-1:]:
-            if word in _SPLIT_NAMES:
-                return _SPLIT_NAMES[word]
-    return None
-
-
 def _fixed_part(pattern: str) -> Path:
     return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts))
 
 
-def _glob(pattern: str) -> list[Path]:
-    """Leaves out caches, runs and stores, which may be written beside the corpus."""
-    spelled = _fixed_part(pattern).parts
+class _Walk:
+    """Passes over what is no data, since runs, caches and stores may lie beside a corpus."""
+
+    def __init__(self, reader_version: int = 3) -> None:
+        self.is_current = reader_version >= 3
+        self.left_out: dict[Text, list[Path]] = {}
+
+    def files_under(self, path: Path) -> Iterator[Path]:
+        if not path.is_dir():
+            yield path
+            return
+        for parent, folders, names in os.walk(path, followlinks=True):
+            folders[:] = [name for name in sorted(folders) if self.takes(Path(parent, name))]
+            yield from filter(self.takes, (Path(parent, name) for name in sorted(names)))
+
+    def takes(self, path: Path, is_match: bool = False) -> bool:
+        """Otherwise it is listed. `is_match` says that a glob has matched it."""
+        is_folder = path.is_dir()
+        hidden = (".", "__MACOSX") if is_folder or is_match else (".", "~$")
+        if path.name.startswith(hidden):
+            reason = HIDDEN
+        elif self._is_no_corpus(path) if is_folder else self._is_our_output(path):
+            reason = NOT_DATA
+        else:
+            return True
+        if path not in (listed := self.left_out.setdefault(reason, []))[-1:]:
+            listed.append(path)
+        return False
+
+    def _is_no_corpus(self, folder: Path) -> bool:
+        marks = _NOT_A_CORPUS if self.is_current else [*_NOT_A_CORPUS, (METRICS,)]
+        return any(all((folder / name).exists() for name in names) for names in marks)
+
+    def _is_our_output(self, file: Path) -> bool:
+        describes_a_store = file.suffix == ".json" and is_ours(file.with_suffix(""))
+        is_log = self.is_current and file.name == METRICS and _is_a_log(file)
+        return describes_a_store or is_log or file.name.endswith(PREDICTIONS)
+
+
+def _is_a_log(file: Path) -> bool:
+    """A corpus may have a file about metrics. Its rows hold prose, and those of a log do not."""
+    with file.open("rb") as lines:
+        first = lines.readline(1 << 16)
+    return not re.search(rb'"text"|:\s*"[^"]*(\s|\\u|[\x80-\xff])[^"]*"\s*[,}]', first)
+
+
+def _glob(pattern: str, walk: _Walk) -> list[Path]:
+    depth = len(_fixed_part(pattern).parts)
+
+    def is_taken(match: Path) -> bool:
+        steps = (path for path in (*reversed(match.parents), match) if len(path.parts) > depth)
+        return all(walk.takes(path, is_match=True) for path in steps)
+
     matches = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
-    return [
-        match
-        for match in matches
-        if not _is_our_output(match)
-        and all(_may_hold_text(p) for p in (match, *match.parents) if len(p.parts) > len(spelled))
-    ]
-
-
-def _is_our_output(file: Path) -> bool:
-    describes_a_store = file.suffix == ".json" and is_ours(file.with_suffix(""))
-    return describes_a_store or file.name.endswith(PREDICTIONS)
-
-
-def _files_under(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for parent, folders, names in os.walk(path, followlinks=True):
-        folders[:] = sorted(name for name in folders if _may_hold_text(Path(parent, name)))
-        for file in (Path(parent, name) for name in sorted(names)):
-            if not file.name.startswith((".", "~$")) and not _is_our_output(file):
-                yield file
-
-
-def _may_hold_text(folder: Path) -> bool:
-    hidden = folder.name.startswith((".", "__MACOSX"))
-    return not hidden and not any((folder / marker).exists() for marker in _NOT_A_CORPUS)
+    return list(filter(is_taken, matches))

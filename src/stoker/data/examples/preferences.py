@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from stoker.data.column_template import BadRow, ColumnTemplate, as_text
-from stoker.data.examples import shapes
+from stoker.data.examples import shapes, version_2
 from stoker.data.examples.building import Example, ExampleBuilder
 from stoker.data.examples.encoding import Encoded
 from stoker.data.examples.rows import Row
 from stoker.data.examples.shapes import Parsed, Shapes
+from stoker.data.examples.transcripts import is_transcript, transcript_messages
 from stoker.data.examples.turns import Turn, holds_something
 from stoker.data.readers import Columns
 from stoker.errors import StokerError
@@ -29,6 +30,7 @@ SIDES = [
     ("messages", "rejected_messages"),
 ]
 SHORT_START = 16  # characters
+_NAME = re.compile(r"[\w./:@#+-]*", re.ASCII)  # of a data set or a site, as a `source` may hold
 REMEDY = (
     "name the prompt and its two answers with --data.source, --data.target (the chosen one) "
     "and --data.rejected"
@@ -40,7 +42,9 @@ class PreferenceShapes(Shapes):
 
     def _columns(self) -> Columns:
         data = self.data
-        self._side = Shapes(replace(data, source=None, target=None, reader_version=2))
+        version = max(data.reader_version, 2)
+        self._side = Shapes(replace(data, source=None, target=None, reader_version=version))
+        self._prompts = shapes.PROMPTS if self.is_current else version_2.PROMPTS
         self._named = ColumnTemplate(data.source) if data.source else None
         sides = SIDES
         if data.target or data.rejected:
@@ -48,7 +52,8 @@ class PreferenceShapes(Shapes):
         optional = [*shapes.CHAT_EXTRAS] if data.format != "pairs" else []
         if self._named:
             return Columns([(*each, *self._named.columns) for each in sides], REMEDY, optional)
-        return Columns(sides, REMEDY, [*shapes.PROMPTS, *shapes.BESIDE_SOURCE, *optional])
+        optional = [*self._prompts, "source", *shapes.BESIDE_SOURCE, *optional]
+        return Columns(sides, REMEDY, optional)
 
     def turns(self, values: Mapping[str, Any], others: Sequence[str]) -> Parsed:
         shape = self.shape_of(values)
@@ -58,14 +63,19 @@ class PreferenceShapes(Shapes):
             context["prompt"] = self._named.value(values)
         elif shape[0] == "messages" and (messages := self._as_turns(answers[0])):
             context["prompt"], answers[0] = messages[:-1], messages[-1:]
-        source = next((n for n in shapes.PROMPTS if holds_something(context.get(n))), None)
+        source = next((n for n in self._prompts if holds_something(context.get(n))), None)
+        if self.is_current and self.data.format != "pairs":
+            prompt, answers = _from_transcripts(context.get(source or ""), answers)
+            context |= {source: prompt} if source else {}
         if source is None and not any(map(self._as_turns, answers)):
             start, *answers = _split_texts(*map(as_text, answers))
             # Two answers often open alike. That is no prompt where a column could hold one.
-            is_chance = context.keys() & shapes.PROMPTS or (others and len(start) < SHORT_START)
+            may_be_elsewhere = others or not _NAME.fullmatch(str(context.get("source") or ""))
+            is_short = may_be_elsewhere and len(start) < SHORT_START
+            is_chance = context.keys() & self._prompts or is_short
             context["prompt"] = "" if is_chance else start
         # The other columns that could be the prompt hold the same in another form, if anything.
-        rivals = [n for n in shapes.PROMPTS if n != source and n not in shapes.BESIDE_SOURCE]
+        rivals = [n for n in self._prompts if n != source and n not in shapes.BESIDE_SOURCE]
         left = {name: context.pop(name) for name in rivals if source and name in context}
         chosen, rejected = (self._one_side(context, source, each, others) for each in answers)
         prompt = _shared_turns(chosen.turns, rejected.turns)
@@ -95,10 +105,26 @@ class PreferenceShapes(Shapes):
 
     def framing(self, values: Mapping[str, Any]) -> dict[str, Any]:
         framing = super().framing(values)
-        has_prompt = self._named or any(holds_something(values.get(n)) for n in shapes.PROMPTS)
+        if (
+            self.is_current
+            and self.data.format is None
+            and any(map(is_transcript, values.values()))
+        ):
+            return {"format": "chat"}
+        has_prompt = self._named or any(holds_something(values.get(n)) for n in self._prompts)
         if framing["format"] == "pairs" and not has_prompt:
             framing["separator"] = ""  # Such texts are already framed.
         return framing
+
+
+def _from_transcripts(prompt: Any, answers: list[Any]) -> tuple[Any, list[Any]]:
+    """`Human:` and `Assistant:` as messages, in both answers or in the prompt before them."""
+    if not all(map(is_transcript, answers)):
+        if not (is_transcript(prompt) and all(isinstance(text, str) for text in answers)):
+            return prompt, answers
+        answers = [prompt + text for text in answers]
+    sides = [transcript_messages(text) for text in answers]
+    return sides[0][:1] if is_transcript(prompt) else prompt, sides
 
 
 def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:

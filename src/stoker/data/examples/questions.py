@@ -21,9 +21,10 @@ from stoker.data.examples.answer_keys import (
     AnswerKey,
     read_answers,
 )
+from stoker.data.examples.choice_columns import choices_in
 from stoker.data.pretrain.documents import refuse_unless_skipping
 from stoker.data.readers import Columns, Record, is_plain_text, read_records
-from stoker.data.readers.base import from_json_cell
+from stoker.data.readers.base import Holds, from_json_cell
 from stoker.errors import StokerError
 
 QUESTIONS = ("question", "query", "ctx", "question_stem", "问题", "题目")
@@ -31,8 +32,15 @@ PASSAGES = ("passage", "context", "article")
 CHOICE_LISTS = ("choices", "options", "endings")
 CHOICE_COLUMNS = [
     [prefix + letter for letter in LETTERS[:10]]
-    for prefix in ("", "option_", "option ", "choice_", "选项")
+    for prefix in ("", "option_", "option ", "choice_", "选项", "option", "choice", "choice ")
 ]
+NUMBERED_COLUMNS = [
+    [f"{word}{gap}{number}" for number in range(first, 10)]
+    for first in (0, 1)
+    for word in ("choice", "option", "ending", "选项")
+    for gap in ("", "_", " ")
+]
+CHOICE_COLUMNS += NUMBERED_COLUMNS
 ANSWERS = (
     *("gold", "answerKey", "answer_index", "answer_idx", "answer"),
     *("correct_answer", "label", "target", "答案", "正确答案"),
@@ -69,7 +77,22 @@ def question_columns(data: DataSettings) -> Columns:
     shapes = [(question, *choices) for question in QUESTIONS for choices in holders]
     shapes.append(("question", "answerKey"))  # ARC's first release has the choices in `question`.
     optional = [*_answer_columns(data), *PASSAGES, *HELLASWAG, *itertools.chain(*CHOICE_COLUMNS)]
-    return Columns(shapes, REMEDY, optional)
+    holds: dict[str, Holds] = {
+        **dict.fromkeys(CHOICE_LISTS, "structure"),
+        **dict.fromkeys(PASSAGES, "lines"),
+        **dict.fromkeys(_answer_columns(data), "part"),
+        "question": "key",  # ARC's is an object.
+    }
+    optional = list(dict.fromkeys(optional))
+    return Columns(shapes, REMEDY, optional, holds=holds, implied_header=_mmlu_header)
+
+
+def _mmlu_header(rows: Sequence[list[str]]) -> list[str] | None:
+    """MMLU's own files have none. Each row is a question, its choices and the answer's letter."""
+    letters = list(LETTERS[: max(len(rows[0]) - 2, 0)])
+    whole = rows[:-1] or rows  # The last may go on below the lines that were looked at.
+    fits = all(len(row) == len(rows[0]) and row[-1].strip() in letters for row in whole)
+    return ["question", *letters, "answer"] if fits and 2 <= len(letters) <= 10 else None
 
 
 def _answer_columns(data: DataSettings) -> Sequence[str]:
@@ -84,8 +107,21 @@ def holds_questions(file: Path, data: DataSettings) -> bool:
         contextlib.suppress(StokerError),
         contextlib.closing(read_records(file, question_columns(data), data)) as records,
     ):
-        return any(not record.problem for record in itertools.islice(records, 10))
+        return any(_has_choices(record, data) for record in itertools.islice(records, 10))
     return False
+
+
+def _has_choices(record: Record, data: DataSettings) -> bool:
+    """A maths problem may have empty `options`, or its operands in `a` and `b`."""
+    values, found = record.values, record.columns.found
+    if record.problem:
+        return False
+    if "answerKey" in values or any(name.startswith("ending") for name in values):
+        return True
+    question = next(values[name] for name in QUESTIONS if name in values)
+    answer = next(filter(None, map(values.get, _answer_columns(data))), "")
+    row = {found[wanted]: value for wanted, value in values.items()}
+    return bool(choices_in(row, str(question), str(answer)))
 
 
 def read_questions(file: Path, data: DataSettings) -> QuestionFile:
@@ -110,7 +146,7 @@ def read_questions(file: Path, data: DataSettings) -> QuestionFile:
         except BadRow as error:
             skip(record.place, str(error))
             continue
-        found, others = record.columns
+        found, others = record.columns.found, record.columns.others
         used = [name for wanted, name in found.items() if wanted not in left]
         account.add_columns(used, [*others, *(n for n in found.values() if n not in used)])
         questions.append(question)
@@ -215,11 +251,11 @@ def _question(place: str, left: dict[str, Any]) -> tuple[Question, list[str]]:
 def _choices(left: dict[str, Any]) -> tuple[list[str], list[str]]:
     if name := next((name for name in CHOICE_LISTS if name in left), None):
         return _listed_choices(left.pop(name))
-    names = next((names for names in CHOICE_COLUMNS if names[0] in left), [])
+    names = next((names for names in CHOICE_COLUMNS if names[0] in left and names[1] in left), [])
     choices = [as_text(left.pop(name)) for name in itertools.takewhile(left.__contains__, names)]
     while choices and not choices[-1].strip():  # This question has fewer than the others.
         choices.pop()
-    return choices, []
+    return choices, [name[-1] for name in names] if names in NUMBERED_COLUMNS else []
 
 
 def _listed_choices(value: Any) -> tuple[list[str], list[str]]:

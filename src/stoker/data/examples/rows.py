@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from stoker import console
 from stoker.config.settings import DataSettings
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow, ColumnTemplate
-from stoker.data.examples import shapes
+from stoker.data.examples import shapes, transcripts
 from stoker.data.examples.shapes import Shapes, WrongKindOfData
 from stoker.data.examples.template_kwargs import KWARGS_COLUMNS, with_row_kwargs
 from stoker.data.examples.turns import Turn, holds_something, looks_like_turns
@@ -18,6 +18,8 @@ from stoker.data.pretrain.documents import refuse_unless_skipping
 from stoker.data.readers import Columns, Record, is_plain_text, read_records
 from stoker.data.readers.base import from_json_cell
 from stoker.errors import StokerError
+
+ROWS_LOOKED_AT = 1000  # for one that makes a file of pairs one of chats
 
 
 class Row(NamedTuple):
@@ -59,21 +61,25 @@ def detect_format(files: Sequence[Path], data: DataSettings) -> str:
         return "chat" if first and data.reader_version > 1 and _has_turns(first) else "pairs"
     if not tables:
         return "text"
-    examples, text = Shapes(data).columns, tuple(ColumnTemplate(data.text).columns)
+    known = Shapes(data)
+    examples, text = known.columns, tuple(ColumnTemplate(data.text).columns)
     choices = list(examples.choices)
     is_usual = data.text == DataSettings.text
     choices.insert(len(shapes.CONVERSATIONS + shapes.PAIRS) if is_usual else 0, text)
     remedy = f"{shapes.REMEDY}, or plain text with --data.text"
     extras = [name for name in examples.optional if name in shapes.CHAT_EXTRAS]
     bare = text[0] if len(text) == 1 else None
-    columns = Columns(choices, remedy, extras, bare, examples.nested)
+    columns = Columns(choices, remedy, extras, bare, examples.nested, holds=examples.holds)
+    columns.last_resorts = [*examples.last_resorts, text]
     formats, is_empty = {"text"}, len(tables) == len(files)
     for file in tables:
         with contextlib.closing(read_records(file, columns, data)) as records:
             for record in records:
                 is_empty = False
                 if not record.problem:
-                    formats.add(_format_of(record, text))
+                    formats.add(own := _format_of(record, text, known))
+                    if own == "pairs" and known.is_current and "chat" not in formats:
+                        formats.add(_later_format(records, lambda r: _format_of(r, text, known)))
                     break
                 refuse_unless_skipping(data, file, record.place, record.problem)
     if is_empty:
@@ -82,11 +88,36 @@ def detect_format(files: Sequence[Path], data: DataSettings) -> str:
     return next(each for each in ("chat", "pairs", "text") if each in formats)
 
 
-def _format_of(record: Record, text: Sequence[str]) -> str:
-    names = record.values.keys()
-    if names >= set(text):
+def detect_framing(file: Path, known: Shapes) -> dict[str, Any]:
+    """The settings that a file of prompts or preferences implies."""
+    data = known.data
+    if is_plain_text(file, data) or not (first := first_record(file, known.columns, data)):
+        return {"format": "pairs"}
+    framing = known.framing(first.values)
+    if framing["format"] == "pairs" and known.is_current:
+        with contextlib.closing(read_records(file, known.columns, data)) as records:
+            if _later_format(records, lambda r: known.framing(r.values)["format"]) == "chat":
+                return {"format": "chat"}
+    return framing
+
+
+def _later_format(records: Iterator[Record], format_of: Callable[[Record], str]) -> str:
+    """One row with a system prompt makes chats of a file's pairs, wherever that row is."""
+    with contextlib.suppress(StokerError):  # It is reported when the rows are checked.
+        for number, record in enumerate(records):
+            if not record.problem and format_of(record) == "chat":
+                return "chat"
+            if number >= ROWS_LOOKED_AT and not record.values.keys() & shapes.CHAT_EXTRAS:
+                break
+    return "pairs"
+
+
+def _format_of(record: Record, text: Sequence[str], known: Shapes) -> str:
+    if record.values.keys() >= set(text):
         return "text"
     of_chats = {"instruction", *(name for (name,) in shapes.CONVERSATIONS), *shapes.CHAT_EXTRAS}
+    of_chats |= {shape[0] for shape in transcripts.MOSS_SHAPES}
+    names = known.filled(record.values) | {next(iter(record.values))}
     return "chat" if _has_turns(record) or names & of_chats else "pairs"
 
 
@@ -113,12 +144,17 @@ def read_rows(files: Sequence[Path], known: Shapes, account: Account, label: str
 def _row(file: Path, record: Record, known: Shapes, account: Account) -> Row:
     if record.problem:
         raise BadRow(record.problem)
-    found, others = record.columns
+    found, others = record.columns.found, record.columns.others
     turns, left, fields, rejected, columns = known.turns(record.values, others)
     if known.reads_template_kwargs:
         turns, rejected = (list(with_row_kwargs(side, record.values)) for side in (turns, rejected))
         left = {column: value for column, value in left.items() if column not in KWARGS_COLUMNS}
     used = [name for column, name in found.items() if column not in left]
-    unused = [found[column] for column, value in left.items() if holds_something(value)]
+    # A reward function is given even the empty ones.
+    unused = [found[column] for column, value in left.items() if columns or holds_something(value)]
+    unused = [name for name in unused if name not in used]
+    if columns and record.tagged:
+        given = {c: record.tagged[n] for c, n in found.items() if c.casefold() == n.casefold()}
+        columns = {**columns, "row": {c: given.get(c, v) for c, v in columns["row"].items()}}
     account.add_columns(used, [*others, *unused, *(f"{used[0]}.{field}" for field in fields)])
     return Row(file, record.place, turns, rejected=rejected, columns=columns)

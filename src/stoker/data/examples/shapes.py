@@ -1,5 +1,6 @@
 """The shapes of fine-tuning data: which columns a row has, and the turns that they make."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,18 +8,20 @@ from typing import Any, NamedTuple
 
 from stoker.config.settings import DataSettings
 from stoker.data.column_template import BadRow, ColumnTemplate, Joined, as_text
-from stoker.data.examples import version_1
+from stoker.data.examples import transcripts, version_1, version_2
+from stoker.data.examples.choice_columns import CHOICE_COLUMN, are_hidden, choices_in
 from stoker.data.examples.template_kwargs import KWARGS_COLUMNS
 from stoker.data.examples.turns import (
     Turn,
     as_flag,
     as_list,
+    holds_something,
     looks_like_turns,
     read_turns,
     tools_turn,
 )
 from stoker.data.readers import Columns
-from stoker.data.readers.base import from_json_cell
+from stoker.data.readers.base import Holds, from_json_cell
 from stoker.errors import StokerError
 
 Shape = tuple[str, ...]
@@ -76,12 +79,19 @@ BESIDE_SOURCE = (*BEFORE_SOURCE, *AFTER_SOURCE)
 # Where a row has a prompt and no one target, the first of these is the prompt.
 PROMPTS = (
     *("prompt", "messages", "conversations", "conversation"),
-    *("instruction", "question", "query", "problem", "source", "input"),
+    *("instruction", "question", "query", "problem", "input"),
 )
 CHAT_EXTRAS = ("system", "history", "system_prompt", "tools", "functions")
 WANTED_FLAGS = ("label", "kto_tag")
 REMEDY = "name the source and its answer with --data.source and --data.target"
-_CHOICE_COLUMN = re.compile(r"choices|options|(choice|option|op|选项)[_ ]?[b2]")
+# The usual columns that hold more than text.
+HOLDS: dict[str, Holds] = {
+    **dict.fromkeys(("messages", "conversations", "conversation", "chat"), "structure"),
+    **dict.fromkeys(("chosen_messages", "rejected_messages", "history"), "structure"),
+    **dict.fromkeys(("tools", "functions", "chat_template_kwargs"), "structure"),
+    **dict.fromkeys(("choices", "options"), "structure"),
+    **dict.fromkeys(("context", "article", "passage"), "lines"),
+}
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
 
 
@@ -100,12 +110,16 @@ class Parsed(NamedTuple):
 class Shapes:
     def __init__(self, data: DataSettings) -> None:
         self.data, self.is_version_1 = data, data.reader_version == 1
+        self.is_current = data.reader_version >= 3
         self.is_named = bool(data.source or data.target)
         source, target = data.source or "source", data.target or "target"
         if source == target:
             raise StokerError(f"data.source and data.target are both {source!r}.")
         self.source, self.target = ColumnTemplate(source), ColumnTemplate(target)
         self.columns = self._columns()
+        self.columns.holds = HOLDS | self._named_holds() | dict(self.columns.holds)
+        if self.is_current and not self.is_named:
+            self.columns.matching = CHOICE_COLUMN
         self.reads_template_kwargs = data.reader_version >= 3 and data.format != "pairs"
         if self.reads_template_kwargs:
             self.columns = replace(self.columns, optional=[*self.columns.optional, *KWARGS_COLUMNS])
@@ -122,10 +136,19 @@ class Shapes:
             choices += [] if self.is_version_1 else [*MORE_PAIRS, *REFUSED]
             optional = [*BESIDE_SOURCE, *WANTED_FLAGS]
             optional += CHAT_EXTRAS if is_chat else ()
+            if self.is_current:
+                choices += transcripts.MOSS_SHAPES if is_chat else []
+                optional += ["body", *transcripts.MOSS_SYSTEM_COLUMNS]
         if self.is_version_1:
             known = () if self.is_named else version_1.OPTIONAL_COLUMNS
             optional = [name for name in optional if name in known]
-        return Columns(choices, REMEDY, optional, nested=not self.is_version_1)
+        last_resorts = [*REFUSED, *transcripts.MOSS_SHAPES, tuple(self.target.columns)]
+        nested = not self.is_version_1
+        return Columns(choices, REMEDY, optional, nested=nested, last_resorts=last_resorts)
+
+    def _named_holds(self) -> dict[str, Holds]:
+        templates = (side for side in (self.source, self.target) if not side.is_one_column)
+        return {column: "part" for template in templates for column in template.columns}
 
     def shape_of(self, values: Mapping[str, Any]) -> Shape:
         return tuple(next(each for each in self.columns.choices if values.keys() >= set(each)))
@@ -134,6 +157,8 @@ class Shapes:
         """`others` names the row's columns that were not read."""
         shape = self.shape_of(values)
         if shape in REFUSED and not self.is_named:
+            if self.is_current and REFUSED[shape] == CHOICES and not values[shape[1]]:
+                raise BadRow(f"it is not clear which column is the answer; {REMEDY}")
             raise WrongKindOfData(REFUSED[shape])
         if self.is_version_1:
             values = version_1.values(values, shape, shape in CONVERSATIONS and not self.is_named)
@@ -143,21 +168,30 @@ class Shapes:
             turns = self._named_pair(values, unused_fields)
         elif shape in CONVERSATIONS:
             turns = read_turns(values[shape[0]], unused_fields)
+        elif shape in transcripts.MOSS_SHAPES:
+            turns = read_turns(transcripts.moss_messages(values[shape[0]]), unused_fields)
+            for name in transcripts.MOSS_SYSTEM_COLUMNS:
+                if holds_something(left.get(name)) and turns and turns[0].role != "system":
+                    turns.insert(0, Turn("system", as_text(left.pop(name)).strip()))
         else:
             pair = self._pair(shape, values, left, unused_fields)
             turns = [*self._history(left.pop("history", None), unused_fields), *pair]
         turns = _with_opening(turns, left)
         if not self.is_version_1:
-            self._refuse_other_kinds(turns, shape, {name.strip().lower() for name in others})
+            self._refuse_other_kinds(turns, shape, left, {name.strip().lower() for name in others})
         if _is_unwanted(left, shape):
             turns = [turn._replace(trained=False) for turn in turns]
         return Parsed(turns, left, unused_fields)
 
     def framing(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The `data.format` that a row of prompts or preferences implies."""
-        has_extras = values.keys() & {"instruction", *CHAT_EXTRAS}
+        has_extras = self.filled(values) & {"instruction", *CHAT_EXTRAS}
         is_chat = has_extras or any(map(self._as_turns, values.values()))
         return {"format": "chat" if is_chat else "pairs"}
+
+    def filled(self, values: Mapping[str, Any]) -> set[str]:
+        """The columns that a row has. A table gives it those of the other rows too, empty."""
+        return {name for name in values if holds_something(values[name]) or not self.is_current}
 
     def _named_pair(self, values: Mapping[str, Any], unused: list[str]) -> list[Turn]:
         has_source = values.keys() >= set(self.source.columns)
@@ -175,7 +209,9 @@ class Shapes:
         if self._as_turns(values[name]):
             return self._exchange(values[name], target, unused)
         source, parts = as_text(values[name]), []
-        middle = () if name in BESIDE_SOURCE else (name,)
+        middle: Shape = () if name in BESIDE_SOURCE else (name,)
+        if name == "question":  # SVAMP and ASDiv keep a problem's facts apart from its question.
+            middle = ("body",)
         for column in (*BEFORE_SOURCE, *middle, *AFTER_SOURCE):
             if column == name:
                 parts.append(source)
@@ -190,7 +226,9 @@ class Shapes:
         """Either side may be a list of messages, as TRL has them."""
         asked = self._as_turns(source)
         # Beside a plain source, an answer in JSON is the text to learn.
-        answered = self._as_turns(target) if asked or not isinstance(target, str) else None
+        answered = self._as_turns(target)
+        if answered and not asked and isinstance(target, str):
+            answered = answered if self.is_current and _answers(answered, source) else None
         before = read_turns(asked, unused) if asked else [Turn("user", as_text(source))]
         if not answered:
             if isinstance(target, list) and len(target) > 1:
@@ -221,22 +259,42 @@ class Shapes:
             return None
         return value if isinstance(value, list) else [value]
 
-    def _refuse_other_kinds(self, turns: Sequence[Turn], shape: Shape, others: set[str]) -> None:
+    def hides_choices(self, row: Mapping[str, Any], prompt: Sequence[Turn], answer: str) -> bool:
+        """Whether the row's columns hold choices that its prompt does not show."""
+        if not self.is_current:
+            return version_2.has_choices({name.strip().lower() for name in row})
+        if not any(map(CHOICE_COLUMN.fullmatch, map(str.strip, row))):
+            return False
+        shown = "\n".join(turn.content for turn in prompt)
+        return are_hidden(choices_in(row, shown, answer), shown)
+
+    def _refuse_other_kinds(
+        self, turns: Sequence[Turn], shape: Shape, left: Mapping[str, Any], others: set[str]
+    ) -> None:
         if not turns:
             return
         if "chosen" in others and not (turns[-1].is_answer and turns[-1].content):
             raise WrongKindOfData(PREFERENCES)
-        if not (self.is_named or shape in CONVERSATIONS) and has_choices(others):
-            is_choice = re.fullmatch(r"[A-Ja-j]|[A-J]+|\d", turns[-1].content.strip())
-            if is_choice or shape[0] in ("question", "query"):
-                raise WrongKindOfData(CHOICES)
+        answer, row = turns[-1].content, left if self.is_current else dict.fromkeys(others)
+        is_pair = not (self.is_named or shape in CONVERSATIONS)
+        needs_choices = is_pair and (shape[0] in ("question", "query") or names_a_choice(answer))
+        if needs_choices and self.hides_choices(row, turns[:-1], answer):
+            raise WrongKindOfData(CHOICES)
         for turn in turns:
             if (found := _PLACEHOLDER.search(turn.content)) and {found[1], found[1] + "s"} & others:
                 raise BadRow(f"its {found[0]} stands for a file, and Stoker trains on text alone")
 
 
-def has_choices(columns: set[str]) -> bool:
-    return columns >= {"a", "b"} or any(map(_CHOICE_COLUMN.fullmatch, columns))
+def names_a_choice(answer: str) -> bool:
+    return bool(re.fullmatch(r"[A-Ja-j]|[A-J]+|\d", answer.strip()))
+
+
+def _answers(messages: list[Any], source: Any) -> bool:
+    """Whether messages in a table's cell repeat the source as their question, and so are turns."""
+    with contextlib.suppress(BadRow):
+        questions = (turn for turn in read_turns(messages, []) if turn.role == "user")
+        return any(turn.content.strip() == as_text(source).strip() for turn in questions)
+    return False
 
 
 def _is_text(value: Any) -> bool:

@@ -89,8 +89,12 @@ class Documents:
         bare = names[0] if len(names) == 1 else None
         remedy = "choose with --data.text"
         columns = Columns([names], remedy, bare=bare, nested=data.reader_version > 1)
+        columns.holds = dict.fromkeys(names, "lines" if self.template.is_one_column else "part")
+        listed = None
         for record in read_records(file, columns, data, on_position):
-            self.account.add_columns(record.columns.found.values(), record.columns.others)
+            if record.columns is not listed:
+                listed = record.columns
+                self.account.add_columns(listed.found.values(), listed.others)
             try:
                 text = self._text(record)
             except BadRow as problem:

@@ -8,12 +8,23 @@ import io
 import lzma
 import zlib
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 from stoker.data.readers.arrow import read_arrow, read_parquet
-from stoker.data.readers.base import BLOCK_CHARS, BOM, Columns, Record, Unreadable
+from stoker.data.readers.base import (
+    BLOCK_CHARS,
+    BOM,
+    Columns,
+    RawRow,
+    Record,
+    Rows,
+    Unreadable,
+    record_of,
+)
 from stoker.data.readers.json_files import read_json, read_jsonl
+from stoker.data.readers.normalising import Normaliser
 from stoker.data.readers.tables import read_delimited
 from stoker.data.readers.workbooks import read_workbook
 from stoker.errors import StokerError
@@ -22,6 +33,7 @@ from stoker.extras import import_needed
 __all__ = ["READERS", "Columns", "Record", "is_plain_text", "read_records"]
 
 BINARY_FORMATS = (".xlsx", ".parquet", ".arrow")
+TABLE_FORMATS = (".csv", ".tsv", ".xlsx")  # Their cells are all text.
 HEAD_BYTES = 256
 _LIBRARIES = {".xlsx": "openpyxl"} | dict.fromkeys(
     (".parquet", ".arrow", ".zst", ".zstd"), "pyarrow"
@@ -96,6 +108,28 @@ def read_records(
 ) -> Generator[Record]:
     """`on_position` is called with the number of bytes read so far."""
     require_reader(path, reading)
+    if columns.reader_version != reading.reader_version:
+        columns = replace(columns, reader_version=reading.reader_version)
+
+    def reread() -> Generator[RawRow]:
+        # The first pass reports any fault when it gets there.
+        rows = _read_rows(path, columns, reading, lambda position: None)
+        with contextlib.suppress(StokerError), contextlib.closing(rows):
+            yield from (row for row in rows if isinstance(row, RawRow))
+
+    normaliser = Normaliser(columns, reread, format_of(path, reading) in TABLE_FORMATS)
+    make = normaliser.record if reading.reader_version >= 3 else lambda row: record_of(*row[:3])
+    with contextlib.closing(_read_rows(path, columns, reading, on_position)) as rows:
+        try:
+            for row in rows:
+                yield make(row) if isinstance(row, RawRow) else row
+        except Unreadable as error:
+            raise StokerError(f"{path}: {error}") from None
+
+
+def _read_rows(
+    path: Path, columns: Columns, reading: Reading, on_position: Callable[[int], None]
+) -> Generator[RawRow | Record]:
     kind, encoding, last_read = format_of(path, reading), reading.encoding, None
     with _opened(path) as (raw, stream):
         head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
@@ -103,10 +137,10 @@ def read_records(
         has_nuls = head.count(0) > len(head) / 4 and b"\0" not in "a".encode(encoding)
         if has_nuls and kind not in BINARY_FORMATS and reading.reader_version > 1:
             raise _wrong_encoding(path, encoding, head, None)
-        text = io.TextIOWrapper(stream, encoding=encoding)
+        text, is_text = io.TextIOWrapper(stream, encoding=encoding), READERS[kind] is _read_text
         try:
             for number, record in enumerate(READERS[kind](text, columns)):
-                if number % 64 == 0 or record.continues:
+                if number % 64 == 0 or is_text:
                     on_position(raw.tell())
                 last_read = record.place
                 yield record
@@ -159,7 +193,7 @@ def _read_text(file: IO[str], columns: Columns) -> Iterator[Record]:
     yield Record("line 1", {column: block})
 
 
-READERS: dict[str, Callable[[IO[str], Columns], Iterator[Record]]] = {
+READERS: dict[str, Callable[[IO[str], Columns], Rows]] = {
     ".jsonl": read_jsonl,
     ".ndjson": read_jsonl,
     ".json": read_json,

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 from typing import IO, Any
 
@@ -10,22 +9,26 @@ from stoker.data.readers.base import (
     BLOCK_CHARS,
     MAX_RECORD_CHARS,
     Columns,
+    RawRow,
     Record,
+    Rows,
     Unreadable,
     bounded_lines,
-    record_of,
     too_long,
 )
+from stoker.data.readers.python_values import TAG
 
 
-def _json_record(place: str, value: Any, columns: Columns) -> Record:
+def _json_record(
+    place: str, value: Any, columns: Columns, has_tags: bool = False
+) -> RawRow | Record:
     if isinstance(value, str) and columns.bare:
         return Record(place, {columns.bare: value})
     if not isinstance(value, dict):
         return Record(place, problem=f"expected a JSON object, not {type(value).__name__}")
     if (use := columns.find(value)) is None:
         return Record(place, problem=columns.missing(value))
-    return record_of(place, value, use)
+    return RawRow(place, value, use, has_tags)
 
 
 def _wrapped_rows(value: Any, columns: Columns) -> list[Any] | None:
@@ -51,7 +54,7 @@ def _json_problem(error: Exception) -> str:
 _JSON = json.JSONDecoder(strict=False, parse_float=Decimal)  # 3.10 is not to become 3.1.
 
 
-def read_jsonl(file: IO[str], columns: Columns) -> Iterator[Record]:
+def read_jsonl(file: IO[str], columns: Columns) -> Rows:
     for number, line in enumerate(bounded_lines(file), 1):
         # Files joined with `cat` keep each part's byte-order mark.
         if not (line := line.strip().removeprefix("\ufeff")):
@@ -59,7 +62,11 @@ def read_jsonl(file: IO[str], columns: Columns) -> Iterator[Record]:
         if number == 1 and (line == "[" or line.startswith("[{")):
             raise Unreadable("line 1: this is a JSON array, not JSON lines. Name the file .json.")
         try:
-            yield _json_record(f"line {number}", _JSON.decode(line), columns)
+            value, end = _JSON.raw_decode(line)
+            if end < len(line):
+                _JSON.decode(line)  # It raises, and says where.
+            has_tags = line.count("{") > 1 and TAG in line
+            yield _json_record(f"line {number}", value, columns, has_tags)
         except (ValueError, ArithmeticError, RecursionError) as error:
             yield Record(f"line {number}", problem=_json_problem(error))
 
@@ -75,13 +82,15 @@ def _may_go_on(error: Exception, end: int) -> bool:
     return error.msg.startswith("Unterminated") or end - error.pos <= len("\\ud83d\\ude00")
 
 
-def read_json(file: IO[str], columns: Columns) -> Iterator[Record]:
+def read_json(file: IO[str], columns: Columns) -> Rows:
     """The values of an array, or values one after another, without loading the whole file."""
     buffer, position, line, open_arrays = "", 0, 1, 0
+    number, shares_lines, line_break = 0, False, False
     while True:
         gap = _BETWEEN_VALUES.match(buffer, position)[0]  # type: ignore[index]
         position, line = position + len(gap), line + gap.count("\n")
         open_arrays += gap.count("[") - gap.count("]")
+        line_break = "\n" in gap.rpartition("[")[2] or (line_break and "[" not in gap)
         if open_arrays > 1:
             raise Unreadable(f"line {line}: expected an array of objects, not of arrays.")
         try:
@@ -102,7 +111,8 @@ def read_json(file: IO[str], columns: Columns) -> Iterator[Record]:
                     continue
             if unread:
                 line += buffer.count("\n", position, getattr(error, "pos", position))
-                raise Unreadable(f"line {line}: {_json_problem(error)}.") from None
+                row = f" (row {number + 1})" if shares_lines else ""
+                raise Unreadable(f"line {line}{row}: {_json_problem(error)}.") from None
             if open_arrays:
                 raise Unreadable(f"line {line}: the file ends inside its array.") from None
             return
@@ -111,6 +121,9 @@ def read_json(file: IO[str], columns: Columns) -> Iterator[Record]:
         if not open_arrays and (rows := _wrapped_rows(value, columns)):
             yield from (_json_record(f"row {n}", row, columns) for n, row in enumerate(rows, 1))
         else:
-            yield _json_record(f"line {line}", value, columns)
+            # Where an array's rows share a line, its number would not tell them apart.
+            shares_lines = shares_lines or bool(open_arrays and not line_break)
+            number, line_break = number + 1, False
+            yield _json_record(f"row {number}" if shares_lines else f"line {line}", value, columns)
         line += buffer.count("\n", position, end)
         position = end

@@ -1,16 +1,18 @@
 """Files of rows under a header."""
 
+import io
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Iterable
+from typing import IO, cast
 
 from stoker.data.readers.base import (
     Columns,
     ColumnUse,
+    RawRow,
     Record,
+    Rows,
     Unreadable,
     bounded_lines,
-    record_of,
 )
 from stoker.data.readers.csv_rows import csv_rows, split_line
 
@@ -25,7 +27,7 @@ class Header:
             if names.count(name) > 1:
                 raise Unreadable(f"two columns are named {name!r}. Rename one.")
 
-    def record(self, place: str, cells: list[str]) -> Record | None:
+    def record(self, place: str, cells: list[str]) -> RawRow | Record | None:
         """None for an empty row, and for the header that each of several joined files brings."""
         if not any(cell.strip() for cell in cells):
             return None
@@ -43,7 +45,7 @@ class Header:
             return Record(place, problem=f"{counts}; {cause}")
         if any(cell.strip() for cell in cells[len(self.names) :]):
             return Record(place, problem=f"{counts}; a text that holds the delimiter needs quotes")
-        return record_of(place, dict(zip(self.names, cells, strict=False)), self.use)
+        return RawRow(place, dict(zip(self.names, cells, strict=False)), self.use)
 
 
 def is_header(cells: list[str], above: Iterable[list[str]], columns: Columns) -> bool:
@@ -54,11 +56,16 @@ def is_header(cells: list[str], above: Iterable[list[str]], columns: Columns) ->
     return all(other < max(width, 2) for other in widths)
 
 
-def read_delimited(file: IO[str], columns: Columns) -> Iterator[Record]:
+def read_delimited(file: IO[str], columns: Columns) -> Rows:
+    if columns.reader_version >= 3:
+        cast(io.TextIOWrapper, file).reconfigure(newline="")
     lines = bounded_lines(file)
     blank, first = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
     if not first:
         return
+    # In a file whose lines end in LF, a CR inside a cell is part of its text.
+    if first.endswith(("\r\n", "\r")):
+        first, lines = _with_lf(first), map(_with_lf, lines)
     top = [first, *itertools.islice(lines, HEADER_SEARCH_LINES - 1)]
     through_header, delimiter, names = _find_header(top, columns)
     skipped = blank + through_header
@@ -77,6 +84,10 @@ def read_delimited(file: IO[str], columns: Columns) -> Iterator[Record]:
             yield record
 
 
+def _with_lf(line: str) -> str:
+    return line.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _find_header(top: list[str], columns: Columns) -> tuple[int, str, list[str]]:
     """The first line that names the columns: its number, its delimiter and its cells."""
     widest: list[str] = []
@@ -89,4 +100,8 @@ def _find_header(top: list[str], columns: Columns) -> tuple[int, str, list[str]]
                 return number, delimiter, cells
             if len(widest) < 2 and not line.lower().startswith("sep="):
                 widest = max(widest, [cell for cell in cells if cell.strip()], key=len)
+    for delimiter in ",\t;" if columns.implied_header else "":
+        rows = [row.cells for row in csv_rows(top, delimiter) if any(row.cells)]
+        if rows and columns.implied_header and (names := columns.implied_header(rows)):
+            return 0, delimiter, names
     raise Unreadable(columns.missing(widest) + ".")

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from stoker import console
 from stoker.console import tr
-from stoker.data.readers.base import Columns, Record, Unreadable
+from stoker.data.readers.base import Columns, Rows, Unreadable
 from stoker.data.readers.tables import HEADER_SEARCH_LINES, Header, is_header
 
 MAX_UNPACKED_BYTES = 2_000_000_000
@@ -38,14 +38,14 @@ def open_sheets(source: IO[bytes], most_bytes: int) -> Iterator[list[Any]]:
         raise Unreadable(f"not a readable .xlsx workbook ({reason})") from None
 
 
-def read_workbook(file: IO[str], columns: Columns) -> Iterator[Record]:
+def read_workbook(file: IO[str], columns: Columns) -> Rows:
     """Every sheet that has the columns."""
     source = file.buffer  # type: ignore[attr-defined]
     with open_sheets(source, MAX_UNPACKED_BYTES) as sheets:
         yield from _records(sheets, columns, getattr(source, "name", ""))
 
 
-def _records(sheets: list[Any], columns: Columns, file_name: str) -> Iterator[Record]:
+def _records(sheets: list[Any], columns: Columns, file_name: str) -> Rows:
     found, widest, passed_over = False, list[str](), []
     for sheet in sheets:
         rows = enumerate(([_shown(cell) for cell in row] for row in sheet.iter_rows()), 1)

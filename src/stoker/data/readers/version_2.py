@@ -1,0 +1,23 @@
+"""Rows as `data.reader_version` 1 and 2 hold them, so that stored runs keep their tokens."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+def without_filler(value: Any, depth: int = 0) -> Any:
+    """A row of an Arrow file, without the nulls that lie deep inside it."""
+    if isinstance(value, list):
+        return [without_filler(item, depth) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = ((key, item) for key, item in value.items() if item is not None or depth < 2)
+    return {key: without_filler(item, depth + 1) for key, item in kept}
+
+
+def rows_of_data_frame(frame: Any) -> Iterable[Any]:
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def as_json(value: Any) -> Any:
+    """A value in memory that JSON lacks."""
+    return value.tolist() if hasattr(value, "tolist") else {"python_type": type(value).__name__}
