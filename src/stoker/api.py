@@ -171,7 +171,9 @@ def _run(
         raise StokerError(f"train.objective is {given['train.objective']}, and the verb is {verb}.")
     saved = RunFolder(folder).settings() if RunFolder(folder).has_begun() else Settings()
     require_libraries(given.get("log.trackers", saved.log.trackers) or ())
-    passed = FromPython({name: json_lines(each, name) for name, each in rows.items()}, rewards)
+    version = given.get("data.reader_version", saved.data.reader_version)
+    lines = {name: json_lines(each, name, version) for name, each in rows.items()}
+    passed = FromPython(lines, rewards)
     # The caller may be inside `torch.no_grad()`, as a notebook often is.
     with console.language(lang), torch.inference_mode(False), torch.enable_grad():
         stopped_by = launch(given, passed, folder, on_end=lambda: _report(folder, lang))
