@@ -204,5 +204,6 @@ class Sampler:
 def _told(store: ExampleStore, number: int) -> dict[str, Any]:
     """A column that only some rows have is None in the others."""
     told = store.columns(number)
-    absent = {name: None for name in store.account.used if name != "prompt"}
+    names = (*store.account.used, *store.account.unused)
+    absent = {name: None for name in names if name != "prompt"}
     return told | {"row": absent | told["row"]}
