@@ -16,6 +16,7 @@ from stoker.data.examples.building import ExampleBuilder, Tally
 from stoker.data.examples.encoding import Encoded
 from stoker.data.pretrain import indexed
 from stoker.data.pretrain.store import store_file
+from stoker.data.readers.python_values import revived
 from stoker.errors import StokerError, require_version
 
 EXAMPLES_FORMAT, EXAMPLES_VERSION = "stoker-examples", 2
@@ -52,6 +53,10 @@ class ExampleStore:
         self._mask = np.asarray(np.memmap(mask, bool, "r"))
         self.rows = np.asarray(np.memmap(rows, EXAMPLE_ROW, "r"))
 
+    @property
+    def has_columns(self) -> bool:
+        return store_file(self.prefix, "columns").stat().st_size > 0
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -62,7 +67,8 @@ class ExampleStore:
     def columns(self, number: int) -> dict[str, Any]:
         """Of a prompt: the rest of its row."""
         text, ends = self._column_lines
-        return json.loads(text[ends[number - 1] if number else 0 : ends[number]].tobytes())
+        line = text[ends[number - 1] if number else 0 : ends[number]].tobytes()
+        return json.loads(line, object_hook=revived)
 
     @cached_property
     def _column_lines(self) -> tuple[np.ndarray, np.ndarray]:
