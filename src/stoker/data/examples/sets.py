@@ -109,7 +109,7 @@ def open_examples(
 
     def checked(files: Sequence[Path]) -> Selection:
         store = cache.examples(kind.for_run(files, settings, encoder))
-        store.account.show()
+        store.account.show(has_rewards=store.has_columns)
         if store.tally.has_tools_or_reasoning:  # The model must be served as it was trained.
             tokenizer.chat_template = encoder.template.full_source
         return Selection.whole(store, kind.examples_a_row)
