@@ -6,9 +6,8 @@ from stoker import console
 from stoker.config.settings import DataSettings, fill
 from stoker.data.column_template import unescaped
 from stoker.data.examples.default_templates import default_chat_template
-from stoker.data.examples.rows import detect_format, first_record, has_columns
+from stoker.data.examples.rows import detect_format, detect_framing, has_columns
 from stoker.data.examples.shapes import Shapes
-from stoker.data.readers import is_plain_text
 from stoker.data.sources import Split, find_files, find_tables, require_paths, store_prefix
 from stoker.data.tokenizer.base import Prompting, Tokenizer
 
@@ -34,9 +33,7 @@ def choose_framing(data: DataSettings, kind: type[Shapes]) -> DataSettings:
     """The same for rows that can only be of one kind, such as preference pairs."""
     with console.muted():
         files = find_tables(require_paths(data.path), data).files
-    known = kind(data)
-    first = None if is_plain_text(files[0], data) else first_record(files[0], known.columns, data)
-    return fill(data, **(known.framing(first.values) if first else {"format": "pairs"}))
+    return fill(data, **detect_framing(files[0], kind(data)))
 
 
 def prefer_chat_template(data: DataSettings, tokenizer: Tokenizer) -> DataSettings:
