@@ -4,6 +4,7 @@ A folder has a manifest with each file's checksum. A text file ends in its check
 spaces and tabs: JSON and HTML ignore those, they travel with the file, and nothing lies beside it.
 """
 
+import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,11 @@ class TextOutput:
 
     def write(self, out: Path, text: str) -> None:
         body = text.removesuffix("\n").encode("utf-8", "backslashreplace")
+        if out == Path("/dev/stdout"):  # Opened anew, a redirected one would lose its position.
+            sys.stdout.flush()
+            sys.stdout.buffer.write(body + b"\n")
+            sys.stdout.flush()
+            return
         if is_stream(out):
             with writing_to(out), out.open("ab") as stream:
                 stream.write(body + b"\n")
@@ -79,14 +85,14 @@ class FolderOutput:
         files.write_json(folder / MANIFEST, manifest)
 
     def objection(self, out: Path) -> str | None:
-        manifest = _read_manifest(out)
-        written = manifest.get("files", [])
-        present = _files_in(out) if out.is_dir() else ["."]
+        if not (manifest := _read_manifest(out)):
+            return f"{out} exists, and is not part of an earlier output of Stoker's."
+        written, present = manifest.get("files", []), _files_in(out)
         if foreign := [name for name in present if name not in written]:
             return f"{out / foreign[0]} is not part of an earlier output of Stoker's."
         # Version 1 names no kind.
         held = manifest.get("kind", "adapters" if "adapter_config.json" in written else "model")
-        if manifest and held != self.name:
+        if held != self.name:
             return f"{out} holds another kind of output: {held}, not {self.name}."
         if edited := next((name for name in present if _is_edited(out, name, manifest)), None):
             return f"{out / edited} has been edited, and the edits would be lost."

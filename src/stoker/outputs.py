@@ -49,6 +49,7 @@ def require_writable(
         _harm_to_inputs(out, target, kind, read)
         or _harm_to_others(out, target, kind)
         or _loss_of_contents(out, kind)
+        or _harm_through_links(out, target, read)  # Last, since it walks whole folders.
         or _obstacle(out, target, kind)
     )
     if problem:
@@ -84,20 +85,29 @@ def is_stream(path: Path) -> bool:
 
 
 def _harm_to_inputs(out: Path, target: Path, kind: Kind, inputs: Inputs) -> str | None:
-    replaced = set(_identities(target))
-    for label, names in inputs.items():
-        for place in (place for name in names if name for place in _places(str(name))):
-            source = place.resolve()
-            if source == target:
-                return f"{out} is part of {label}, and would be overwritten."
-            if source.is_relative_to(target):
-                return f"{out} holds {place}, which is part of {label}."
-            if target.is_relative_to(source):
-                if not (kind.is_passed_over or is_run(source)):
-                    return f"{out} is inside {place}, and would become part of {label}."
-            elif replaced and not replaced.isdisjoint(_identities(source)):
-                return f"{out} is part of {label} through a link, and would be overwritten."
+    for label, place in _each_place(inputs):
+        source = place.resolve()
+        if source == target:
+            return f"{out} is part of {label}, and would be overwritten."
+        if source.is_relative_to(target):
+            return f"{out} holds {place}, which is part of {label}."
+        if target.is_relative_to(source) and not (kind.is_passed_over or is_run(source)):
+            return f"{out} is inside {place}, and would become part of {label}."
     return None
+
+
+def _harm_through_links(out: Path, target: Path, inputs: Inputs) -> str | None:
+    if not (replaced := set(_identities(target))):
+        return None
+    for label, place in _each_place(inputs):
+        if not (target.is_relative_to(place.resolve()) or replaced.isdisjoint(_identities(place))):
+            return f"{out} is part of {label} through a link, and would be overwritten."
+    return None
+
+
+def _each_place(inputs: Inputs) -> Iterator[tuple[str, Path]]:
+    for label, names in inputs.items():
+        yield from ((label, place) for name in names if name for place in _places(str(name)))
 
 
 def _places(name: str) -> list[Path]:

@@ -148,8 +148,8 @@ def test_import_replaces_only_its_own_files(stoker, imported, saved, out, tmp_pa
     imported()
     (out / "notes.txt").write_text("mine")
     before = snapshot(tmp_path)
-    for taken in (out, saved):
-        assert "not part of an earlier" in stoker("import", saved, "--out", taken, status=2).err
+    for taken, why in {out: "not part of an earlier", saved: "part of the checkpoint"}.items():
+        assert why in stoker("import", saved, "--out", taken, status=2).err
     assert snapshot(tmp_path) == before
 
 

@@ -173,7 +173,7 @@ def test_an_interpreter_that_ignores_the_boot_never_gets_the_script(stoker):
         ("absent.py", "no script absent.py"),
         ("--python absent train.py", "absent is not a program"),
         ("--json absent/a.json train.py", "no folder absent"),
-        ("--json train.py train.py", "would overwrite train.py"),
+        ("--json train.py train.py", "train.py is part of what is examined"),
         ("--timeout 0 train.py", "must be above 0"),
     ],
 )

@@ -4,10 +4,11 @@ import html
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
-from support import events, metric, slow
+from support import events, metric, slow, snapshot
 
 from stoker.config.settings import Settings
 from stoker.trackers import trackers
@@ -167,6 +168,30 @@ def test_texts_and_steps_that_are_taken_again(run, capsys, name):
         ("ranked_sample/best", 3): "rank: best\ntext: <b>月亮</b>",
         ("ranked_sample/worst", 3): "rank: worst\ntext: <b>月亮</b>",
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", READERS)
+def test_a_client_records_nothing_of_its_surroundings(run, tmp_path, monkeypatch, name):
+    monkeypatch.delenv("SWANLAB_PROBE_REQUIREMENTS")
+    monkeypatch.setenv("MY_TOKEN", "hunter2")
+    author = ["-c", "user.name=hunter2", "-c", "user.email=hunter2@example.invalid"]
+    for words in (
+        ["init", "-b", "hunter2"],
+        ["remote", "add", "origin", "https://me:hunter2@example.invalid/private.git"],
+        [*author, "commit", "--allow-empty", "-m", "hunter2"],
+    ):
+        subprocess.run(["git", *words], check=True, capture_output=True)
+    sent = opened(run, name)
+    sent.metrics(1, {"loss": 2.0})
+    sent.close()
+    assert READERS[name](run).points["loss"] == [(1, 2.0)]
+    written = snapshot(run) | snapshot(tmp_path / "mlruns")
+    private = b"hunter2", b"example.invalid", b"trackers.sender", b"trackers/sender", b"numpy=="
+    uploaded = {path: content for path, content in written.items() if path.suffix != ".log"}
+    assert [
+        (p, word) for p, content in uploaded.items() for word in private if word in content
+    ] == []
 
 
 @pytest.mark.slow

@@ -67,8 +67,8 @@ def test_export_replaces_only_its_own_files(stoker, train, run, tmp_path):
     stoker("export", run, "--out", out, "--checkpoint", "best")
     (out / "README.md").write_text("mine")
     before = snapshot(tmp_path)
-    for taken in (out, out / "README.md", run):
-        assert "not part of an earlier" in stoker("export", run, "--out", taken, status=2).err
+    for taken, why in {out: "edited", out / "README.md": "not part", run: "the model"}.items():
+        assert why in stoker("export", run, "--out", taken, status=2).err
     assert snapshot(tmp_path) == before
 
 

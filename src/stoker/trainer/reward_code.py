@@ -48,7 +48,7 @@ def restart_best_if_changed(run: RunFolder, fingerprint: str) -> None:
                 checkpoint.amend({"val_loss": None, "validation": validation})
         console.note(
             tr(
-                "The reward's code has changed, so the search for the best checkpoint starts again.",
+                "The reward's code has changed, so the best checkpoint is chosen afresh.",
                 "奖励的代码已改变，因此重新开始挑选最好的检查点。",
             )
         )

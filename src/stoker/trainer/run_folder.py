@@ -180,7 +180,7 @@ class RunFolder:
         return self._record().get("origin") or {}
 
     def key(self) -> str | None:
-        """Stands for all that the run began from, in the files derived from that. Old runs have none."""
+        """A hash of all that the run began from, for its derived files. Old runs have none."""
         return self._record().get("key")
 
     def reward_fingerprint(self) -> str | None:
