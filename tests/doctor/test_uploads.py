@@ -248,6 +248,21 @@ def test_the_verdict_on_a_command(line, is_harmless):
 
 
 @pytest.mark.slow
+def test_a_tracker_that_is_told_to_go_online_starts_and_sends_nothing(received, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_BASE_URL", os.environ["HF_ENDPOINT"])
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    output = output_of("""
+        import wandb
+        wandb.init(project="mine", mode="online")
+        wandb.log({"loss": 1.0})
+        print("logged")
+    """)
+    assert output[-1] == "logged"
+    assert received == []
+
+
+@pytest.mark.slow
 def test_a_trainer_that_pushes_is_examined_and_resumed(received, stoker):
     script = write("""\
         import torch, transformers

@@ -1,4 +1,4 @@
-"""The uploaders that `network` cannot handle alone: native ones, and the hub's client."""
+"""The uploaders that `network` cannot handle alone: native ones, the hub's client and trackers."""
 
 import contextlib
 import functools
@@ -34,6 +34,8 @@ def install(overlay: Overlay, stops: Stops) -> None:
         after_import(name, _skip_stopped_pushes)
     for name in _NATIVE:
         after_import(name, functools.partial(_refuse_native_uploads, stops))
+    for name in ("wandb", "swanlab"):
+        after_import(name, functools.partial(_keep_disabled, stops))
     arrow = _Arrow(overlay, stops)
     after_import("pyarrow.fs", arrow.guard_file_systems)
     after_import("pyarrow.dataset", arrow.guard_datasets)
@@ -68,6 +70,19 @@ def _skip_stopped_pushes(module: Any) -> None:
         is_defined_here = inspect.isclass(owner) and owner.__module__ == module.__name__
         if is_defined_here and "push_to_hub" in vars(owner):
             Patches().wrap(owner, "push_to_hub", _skippable)
+
+
+def _keep_disabled(stops: Stops, tracker: Any) -> None:
+    """A mode in the script wins over our variable, and the tracker would then fail to start."""
+
+    def init(original: Any, /, *args: Any, **options: Any) -> Any:
+        if options.get("mode") not in (None, "disabled"):
+            stops.add("call", f"{tracker.__name__}.init(mode={options['mode']!r})")
+            options["mode"] = "disabled"
+        return original(*args, **options)
+
+    if hasattr(tracker, "init"):  # A project's `wandb` folder of logs imports as an empty package.
+        Patches().wrap(tracker, "init", init)
 
 
 def _set_native(owner: Any, name: str, value: Any) -> None:
