@@ -11,7 +11,10 @@ from support import curves
 from stoker import Monitor
 from stoker.doctor.logs import read_log
 
-MISSING = ("plotly", "tensorboard", "openpyxl", "pyarrow", "rouge_score", "sacrebleu", "gguf")
+MISSING = (
+    *("plotly", "tensorboard", "openpyxl", "pyarrow"),
+    *("rouge_score", "sacrebleu", "gguf", "math_verify"),
+)
 
 
 @pytest.fixture

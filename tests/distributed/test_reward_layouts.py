@@ -54,3 +54,16 @@ def test_a_reward_that_fails_on_one_rank_saves_and_is_told_once(torchrun, base, 
     words = tune_words(base, prompts, tmp_path / "run", own | {"parallel.shard": True}, "grpo")
     assert torchrun(2, words, succeeds=False).stderr.count("AssertionError: no good") == 1
     assert [each["step"] for each in events(tmp_path / "run", "checkpoint")] == [2]
+
+
+def test_what_rewards_log_is_averaged_over_the_ranks(torchrun, base, prompts, tmp_path):
+    (file := tmp_path / "logs.py").write_text(
+        "import os\n"
+        "def f(completions, log_metric):\n"
+        "    log_metric('rank', rank := int(os.environ['RANK']))\n"
+        "    log_metric(f'only_{rank}', 7)\n"
+        "    return list(map(len, completions))\n"
+    )
+    own = GRPO | {"grpo.reward": f"{file}:f", "eval.tokens": 0, "train.steps": 1}
+    torchrun(2, tune_words(base, prompts, tmp_path / "run", own | {"train.batch_size": 12}, "grpo"))
+    assert curves(tmp_path / "run", "rank", "only_0", "only_1") == [0.5, 7, 7]

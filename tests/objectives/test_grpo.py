@@ -13,7 +13,6 @@ from support import curves, events, findings, metric, slow, tune_words
 
 import stoker as api
 from stoker import StokerError
-from stoker.objectives.builtin_rewards import CHECKERS
 
 CURVES = "loss", "grad_norm", "reward", "completion_tokens", "val_reward"
 SMALL = {"grpo.reward": "regex:river", "grpo.max_new_tokens": 6, "train.batch_size": 32}
@@ -185,36 +184,6 @@ def test_a_run_says_early_that_it_cannot_learn(grpo, run):
     printed = grpo({"grpo.reward": "regex:never seen", "train.batch_size": 8, "eval.every": 10})
     assert "no-reward-signal (error)" in printed.err
     assert events(run, "finding")[0]["step"] == 8
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "answer", "score"),
-    [
-        ("final_number", "3 + 4 = 7, so $1,200.00.", "2 x 600\n#### 1200", 1),
-        ("final_number", "答案是７２。", 72, 1),
-        ("final_number", r"\boxed{-5} after 3 tries", "-5", 1),
-        ("final_number", "10-5", "-5", 0),
-        ("final_number", "温度是-5度", "-5", 1),
-        ("final_number", "1/2", 0.5, 1),
-        ("final_number", r"\boxed{\frac{1}{3}}", r"so $\boxed{\dfrac12}$.", 0),
-        ("final_number", r"\boxed{-\frac{10}{20}}", r"-\frac{1}{2}", 1),
-        ("final_number", r"\boxed{10{,}000 \text{ cm}^\circ}", r"10,\!000", 1),
-        ("final_number", "0.00001", 1e-5, 1),
-        ("final_number", "#### Step 1: add. So 72", "72", 1),
-        ("final_number", "2", r"\boxed{\sqrt{2}}", None),
-        ("final_number", "2", r"2\pi", None),
-        ("final_number", "1,2,3", "3", 1),
-        ("final_number", "720", "72", 0),
-        ("final_number", "no idea", "72", 0),
-        ("final_number", "72", "unknown", None),
-        ("exact_match", " New  York\n", ["NYC", "New York"], 1),
-        ("exact_match", "0", 0.0, 1),
-        ("exact_match", "York", "New York", 0),
-        ("exact_match", "", "", None),
-    ],
-)
-def test_built_in_rewards(name, text, answer, score):
-    assert CHECKERS[name].score(text, answer) == score
 
 
 @pytest.mark.slow

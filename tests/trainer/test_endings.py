@@ -4,7 +4,11 @@ import shutil
 
 import faults
 import pytest
-from support import events, metric
+from support import events, metric, slow, tune_words, write_rows
+
+from stoker.console import Text
+from stoker.monitor.guard import Guard
+from stoker.trainer.loop import Trainer
 
 FP16 = {"train.precision": "fp16", "loss_scale.initial": 2**32}
 # The training text soon stops helping with the noise that it is validated on.
@@ -75,3 +79,35 @@ def test_export_says_when_an_earlier_checkpoint_is_better(stoker, train, run, ov
     train(overfitting | {"eval.patience": 2})
     assert "--checkpoint best" in stoker("export", run, "--out", run.parent / "last").err
     assert not stoker("export", run, "--out", run.parent / "best", "--checkpoint", "best").err
+
+
+@pytest.mark.parametrize("verb", ["finetune", slow("train")])
+def test_a_run_that_only_harmed_its_base_says_so(stoker, base, pairs, corpus, run, verb):
+    harmful = {"train.steps": 2, "optim.lr": 5, "schedule.warmup": 0, "monitor.guard": False}
+    printed = stoker(*tune_words(base, corpus if verb == "train" else pairs, run, harmful, verb))
+    assert "The base model is better" in printed.err and "best checkpoint" not in printed.err
+    best = stoker("generate", run, "--checkpoint", "best", "--prompt", "A", "--max_new_tokens", 1)
+    assert "The base model is better" in best.err
+
+
+@pytest.mark.slow
+def test_a_spike_on_the_only_batch_does_not_repeat(stoker, base, run, monkeypatch):
+    rows = write_rows(run.with_name("rows.jsonl"), [{"source": "The cat", "target": "小猫"}])
+    original = Trainer._accumulate_gradients
+
+    def steeper_from_step_20(trainer, batch):
+        metrics = original(trainer, batch)
+        for parameter in trainer.state.model.parameters():
+            parameter.grad *= 100 if trainer.state.step >= 20 else 1
+        return metrics
+
+    monkeypatch.setattr(Trainer, "_accumulate_gradients", steeper_from_step_20)
+    stoker(*tune_words(base, rows, run, {"train.steps": 32, "optim.lr": 1e-5}))
+    assert [event["step"] for event in events(run, "skip")] == [20]
+
+
+def test_a_run_of_one_batch_that_cannot_go_on_names_the_cause(stoker, base, run, monkeypatch):
+    rows = write_rows(run.with_name("rows.jsonl"), [{"source": "The cat", "target": "小猫"}])
+    monkeypatch.setattr(Guard, "_spike", lambda *numbers: Text("too steep"))
+    own = {"monitor.max_skips": 2, "monitor.max_rollbacks": 1}
+    assert "trains on all the data" in stoker(*tune_words(base, rows, run, own), status=2).err

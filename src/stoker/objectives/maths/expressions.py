@@ -14,6 +14,7 @@ from typing import Any
 from stoker.extras import import_needed
 
 _ONE_AT_A_TIME = threading.Lock()
+_DECIMAL = re.compile(r"(?<![\d.])(\d*)\.(\d+)(?!\d|\\overline|\\bar|\\dot|[eE][-+]?\d)")
 _LATEX_SPELLINGS = {
     r"(?<!\\)\$|\\[()\[\]](?<!\\\\.)": " ",
     r"\\text\s*\{\s*(?:and|or)\s*\}|,?\s*\b(?:and|or)\b|[或和]": ",",
@@ -54,6 +55,7 @@ def _parsed(formula: str) -> list[Any]:
     library = import_library()
     for written, latex in _LATEX_SPELLINGS.items():
         formula = re.sub(written, latex, formula)
+    formula = _DECIMAL.sub(_as_fraction, formula)
     normalisation = library.LatexNormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="last"
     )
@@ -63,6 +65,12 @@ def _parsed(formula: str) -> list[Any]:
     # Only the whole formula is tried: by default, a part of it stands in for one that fails.
     boxed = f"\\boxed{{{formula.strip().removesuffix('.')}}}"
     return library.parse(boxed, [config], extraction_mode="first_match")
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """The library rounds a decimal to six places, and finds 2.5i unlike 5i/2."""
+    whole, places = decimal.groups()
+    return f"{{\\frac{{{(whole + places).lstrip('0') or 0}}}{{1{'0' * len(places)}}}}}"
 
 
 @functools.cache

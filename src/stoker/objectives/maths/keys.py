@@ -1,6 +1,5 @@
 """A row's right answer, its key, as a number, a formula or words; and which answers equal it."""
 
-import functools
 import importlib.util
 import re
 from typing import NamedTuple
@@ -85,7 +84,6 @@ def _is_number(answer: str, number: Number) -> bool:
     )
 
 
-@functools.cache
 def _has_library() -> bool:
     return importlib.util.find_spec("math_verify") is not None
 

@@ -1,0 +1,81 @@
+"""Scores read the answer after any reasoning, and a tie is no answer."""
+
+import json
+
+import numpy as np
+import pytest
+from support import tune_words, write_rows
+
+from stoker.config.settings import DataSettings
+from stoker.data.examples.questions import read_questions
+from stoker.evaluation import predictions
+from stoker.evaluation.multiple_choice import Asking, Benchmark
+from stoker.inference.reasoning import answer_of, opens_reasoning
+from stoker.objectives import rollouts
+from stoker.trainer.trained import open_trained
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "answer"),
+    [
+        ("", "<think>\n\n</think>\n\nblue", "blue"),
+        ("", "<think>a</think> red? <think>no</think> blue", "blue"),
+        ("", "<think>It is blue", ""),
+        ("<think>\n", "red?</think>blue", "blue"),
+        ("<think>\n", "blue", ""),
+        ("<think>\n\n</think>\n\n", "blue", "blue"),
+        ("Reason in <think> tags.", "blue", "blue"),
+        ("", "[THINK]red?[/THINK]blue", "blue"),
+        ("", "<reasoning>red?</reasoning>\n<answer>blue</answer>", "blue"),
+        ("", "<|channel>thought\nred?<channel|>blue", "blue"),
+        ("", "<|channel|>analysis<|message|>red?<|end|><|channel|>final<|message|>blue", "blue"),
+        ("", "I think it is blue.", "I think it is blue."),
+    ],
+)
+def test_the_answer_is_what_follows_the_reasoning(prompt, text, answer):
+    assert answer_of(text, opens_reasoning(prompt)) == answer
+
+
+def saying(tokenizer, text):
+    """Stands in for `generate`, and goes on where a prompt has begun the text."""
+    tokens = [*tokenizer.encode(text), tokenizer.end_id]
+
+    def generate(model, prompts, limit, sampling, *rest):
+        for row, prompt in enumerate(prompts):
+            begun = max(n for n in range(len(tokens)) if prompt[len(prompt) - n :] == tokens[:n])
+            for token in tokens[begun : begun + limit]:
+                getattr(sampling, "log_probs", {row: []})[row].append(0.0)
+                yield row, token
+
+    return generate
+
+
+def test_eval_waits_for_the_reasoning_and_scores_the_answer(stoker, base, tmp_path, monkeypatch):
+    tokenizer = open_trained(str(base)).tokenizer
+    monkeypatch.setattr(predictions, "generate", saying(tokenizer, "<think>A dog?</think>\nmoon"))
+    targets = "moon", "<think></think>moon", "A dog?"
+    rows = write_rows(tmp_path / "rows.jsonl", [{"source": "Q", "target": t} for t in targets])
+    stoker("eval", base, "--data.path", rows, "--json", out := tmp_path / "scores.json")
+    scores = json.loads(out.read_text())
+    assert scores["exact_match"] == scores["rouge-l"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reward"), [("Q", "<think>8</think>7", 1), ("<think>", "7", 0)]
+)
+def test_built_in_rewards_score_the_answer(stoker, base, run, monkeypatch, prompt, text, reward):
+    monkeypatch.setattr(rollouts, "generate", saying(open_trained(str(base)).tokenizer, text))
+    rows = write_rows(run.with_name("rows.jsonl"), [{"prompt": prompt, "answer": 7}])
+    own = {"grpo.reward": ["exact_match", "final_number", "regex:^7$"], "grpo.max_new_tokens": 20}
+    stoker(*tune_words(base, rows, run, own | {"train.steps": 1}, "grpo"))
+    assert json.loads((run / "metrics.jsonl").read_text().splitlines()[0])["reward"] == 3 * reward
+
+
+def test_a_tie_is_no_right_answer(base, tmp_path):
+    choices = ["cat", "dog"], ["cat", "dog"], ["cat", "cat"]
+    rows = [{"query": "The", "choices": each, "gold": 0} for each in choices]
+    file = read_questions(write_rows(tmp_path / "exam.jsonl", rows), DataSettings())
+    trained = open_trained(str(base))
+    benchmark = Benchmark.of("exam", [file], trained.tokenizer, trained.settings, Asking(32))
+    scores = benchmark.scores(np.array([-1, -2, -3, -3, -4, -4.01]))
+    assert scores["accuracy"] == scores["accuracy_norm"] == pytest.approx(1 / 3)
