@@ -16,7 +16,7 @@ from stoker.config.parsing import checked, checked_value, flattened, overridden,
 from stoker.config.recipe import gains_from_cpu_bf16
 from stoker.config.settings import Settings, fill
 from stoker.console import tr
-from stoker.data.formats import as_trained, set_prompt_format
+from stoker.data.formats import as_trained, choose_chat_template, set_prompt_format
 from stoker.data.in_memory import is_rows, json_lines, require_no_texts
 from stoker.device import choose_compute, release_memory
 from stoker.errors import DISK_FULL, StokerError, Stopped, explaining_os_errors
@@ -116,6 +116,8 @@ def load(
     precision: str | None = None,
     format: str | None = None,
     separator: str | None = None,
+    chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | str | None = None,
 ) -> TextGenerator:
     """A run, one of its checkpoints, a Hugging Face folder or a hub name, ready to generate.
 
@@ -127,6 +129,8 @@ def load(
         "train.precision": precision,
         "data.format": format,
         "data.separator": separator,
+        "data.chat_template": chat_template,
+        "data.chat_template_kwargs": chat_template_kwargs,
     }
     settings = Settings.from_flat(checked(given, ""))
     trained = open_trained(
@@ -136,6 +140,9 @@ def load(
     cpu_bf16 = of_run.train.cpu_bf16 if of_run else gains_from_cpu_bf16(trained.settings)
     compute = choose_compute(fill(settings.train, cpu_bf16=cpu_bf16))
     tokenizer = trained.tokenizer
+    choose_chat_template(tokenizer, settings.data)
+    if chat_template_kwargs and format is None:
+        settings = settings.changed({"data.format": "chat"})
     set_prompt_format(tokenizer, as_trained(settings.data, tokenizer))
     # A model pretrained here may have a template too, from a borrowed tokenizer.
     from_scratch = of_run is not None and not of_run.model.init_from

@@ -23,7 +23,7 @@ READING = (
     *("data.path", "data.text", "data.encoding", "data.file_format", "data.skip_broken"),
     *("data.parse_special_tokens", "data.reader_version"),
 )
-FRAMING = ("data.format", "data.separator")
+FRAMING = ("data.format", "data.separator", "data.chat_template", "data.chat_template_kwargs")
 RUN_ESSENTIALS = (
     *("data.path", "data.eval_path", "model.init_from", "optim.lr", "parallel.shard"),
     *("train.steps", "train.epochs", "train.seq_len", "train.batch_size"),

@@ -64,7 +64,8 @@ _ADVICE = {
     "on a device at once is train.micro_batch_size.",
     "resume_from_checkpoint": "Leave it out: the same command resumes the run in --out.",
     "overwrite_output_dir": "A run is never overwritten. Choose a new --out.",
-    "template": "Leave it out: the model's own chat template is used.",
+    "template": "The model's own chat template is used, unless data.chat_template names another.",
+    "enable_thinking": """Give --data.chat_template_kwargs '{"enable_thinking": false}'.""",
     "val_size": "Leave it out: a part is held out by itself. See also data.eval_path.",
     **dict.fromkeys(("do_train", "stage"), "Leave it out: the verb says what to do."),
 }

@@ -121,6 +121,8 @@ def checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     for name, value in values.items():
         if value is None:
             continue
+        if name == "data.chat_template_kwargs" and isinstance(value, Mapping):
+            value = json.dumps({key: _typed(item) for key, item in value.items()}, default=str)
         kind, many = kind_of(SETTINGS[name])
         items = _items(value, kind) if many else [value]
         try:
@@ -131,6 +133,14 @@ def checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
             raise StokerError(f"{origin}{name}: {error}.") from None
         result[name] = parsed if many else parsed[0]
     return result
+
+
+def _typed(value: object) -> object:
+    """A YAML file's values arrive as text, and a template would take `"false"` for true."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str):
+            return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    return value
 
 
 def checked_value(name: str, value: object, kind: Any, **bounds: float) -> Any:

@@ -46,8 +46,14 @@ class DataSettings:
         None, "Of preference pairs, the column of the worse answer; data.target has the better."
     )
     separator: str = setting(DERIVED, "What stands between source and target; a line break.")
-    too_long: Literal["cut_end", "cut_start", "drop", "stop"] = setting(
-        "cut_end", "For a row over train.seq_len: cut its source's end or start, drop it, or stop."
+    chat_template: str | None = setting(
+        None, "A chat template in place of the model's: a Jinja file, or a model that has one."
+    )
+    chat_template_kwargs: str | None = setting(
+        None, """Variables for the chat template, such as '{"enable_thinking": false}'."""
+    )
+    too_long: Literal["cut_middle", "cut_end", "cut_start", "drop", "stop"] = setting(
+        "cut_middle", "For a row over train.seq_len: where to cut its longest text; or drop, stop."
     )
     pack: bool = setting(True, "Join examples into one row, where they cannot see each other.")
     encoding: str = setting("utf-8", "Encoding of the files, such as gb18030.")

@@ -69,10 +69,11 @@ def write_gguf(out: Path, model: Decoder, tokenizer: Tokenizer, dtype: str | Non
     if settings.rope_scaling == "longrope":
         context = min(context, settings.rope_context or context)
     stop_texts = [tokenizer.decode([stop]) for stop in stops]
-    modelfile = modelfile_text(out.name, prompt.go(), stop_texts, context, sampling)
+    go_template = prompt.go()
+    modelfile = modelfile_text(out.name, go_template, stop_texts, context, sampling)
     _write(out.resolve(), writer, gguf_tensors(model, architecture), tensor_type)
     files.write_text(modelfile_of(out).resolve(), modelfile)
-    _note_limits(architecture.name, vocabulary.split, tokenizer)
+    _note_limits(architecture.name, vocabulary.split, has_go_template=go_template is not None)
     written = console.size(out.stat().st_size)
     console.say(
         tr(
@@ -84,7 +85,7 @@ def write_gguf(out: Path, model: Decoder, tokenizer: Tokenizer, dtype: str | Non
     )
 
 
-def _note_limits(architecture: str, split: str | None, tokenizer: Tokenizer) -> None:
+def _note_limits(architecture: str, split: str | None, has_go_template: bool) -> None:
     if architecture == "qwen3" and split != "qwen2":
         console.note(
             tr(
@@ -94,11 +95,13 @@ def _note_limits(architecture: str, split: str | None, tokenizer: Tokenizer) -> 
                 "llama.cpp 以文件为准。",
             )
         )
-    if tokenizer.chat_template and tokenizer.prompting.format == "text":
+    if not has_go_template:
         console.note(
             tr(
-                "The model is served as plain text, without its tokenizer's chat template.",
-                "模型将按纯文本方式使用，不套用分词器的对话模板。",
+                "The Modelfile has no TEMPLATE, since this chat template moves or rewrites earlier "
+                "turns. llama.cpp runs the template itself; for Ollama, add that of the base model.",
+                "这个对话模板会移动或改写之前的轮次，因此 Modelfile 中没有 TEMPLATE。"
+                "llama.cpp 会直接运行原模板；使用 Ollama 时请补上基座模型的 TEMPLATE。",
             )
         )
 

@@ -85,7 +85,7 @@ def _prompting(tokenizer: Tokenizer) -> list[str]:
     prompting = tokenizer.prompting
     if prompting.format == "pairs" and prompting.separator:
         return ["End each prompt with this separator:", _fenced(f"{prompting.separator!r}\n")]
-    if prompting.format == "chat":
+    if tokenizer.serves_chats:
         return ["Ask it through the tokenizer's chat template."]
     return []
 

@@ -23,10 +23,11 @@ def modelfile_of(model_file: Path) -> Path:
 
 
 def modelfile_text(
-    name: str, template: str, stops: Sequence[str], context: int, sampling: Mapping[str, Any]
+    name: str, template: str | None, stops: Sequence[str], context: int, sampling: Mapping[str, Any]
 ) -> str:
     sampling = {"repetition_penalty": 1.0, **sampling}  # Ollama penalises unless told not to.
-    lines = [f"FROM {_quoted(f'./{name}')}", f'TEMPLATE """{template}"""']
+    lines = [f"FROM {_quoted(f'./{name}')}"]
+    lines += [] if template is None else [f'TEMPLATE """{template}"""']
     # A token that cannot be spelled here still stops the model, by its id.
     lines += [f"PARAMETER stop {_quoted(stop)}" for stop in stops if stop.isprintable()]
     lines.append(f"PARAMETER num_ctx {context}")

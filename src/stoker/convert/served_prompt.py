@@ -4,25 +4,22 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from stoker import console
-from stoker.console import tr
 from stoker.data.column_template import BadRow
-from stoker.data.examples.default_templates import default_chat_template
-from stoker.data.examples.templates import ChatTemplate
+from stoker.data.examples.chat_template import ChatTemplate
 from stoker.data.examples.turns import Turn
 from stoker.data.tokenizer import Tokenizer
 
-_TEXT = "\U0010fffd"  # stands for what a turn says
+_TEXT = "\U0010fffd"  # stands around what a turn says
 _QUESTION, _HISTORY = ["user"], ["user", "assistant", "user"]
 
 
 class ServedPrompt:
-    """For a model of pairs or of plain text, a prompt is the last message alone."""
+    """For a model that knows no chat template, a prompt is the last message alone."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         prompting = tokenizer.prompting
-        self.chat = ChatTemplate(tokenizer) if prompting.format == "chat" else None
+        self.chat = ChatTemplate(tokenizer) if tokenizer.serves_chats else None
         self.separator = prompting.separator if prompting.format == "pairs" else ""
         start = tokenizer.start_token or ""
         opening = self._rendered(_QUESTION) if self.chat else start
@@ -38,17 +35,19 @@ class ServedPrompt:
             separator = self.separator.translate(str.maketrans(escapes))
             start = "{{ bos_token }}" if self.adds_start else ""
             return start + "{{ messages[-1]['content'] + '" + separator + "' }}"
-        source = self.tokenizer.chat_template or default_chat_template(self.tokenizer)
-        if self.tokenizer.start_token is None and "bos_token" in source:
+        habits = self.chat.habits
+        source = habits.plain_source
+        if self.tokenizer.start_token is None and habits.prints_start_variable:
             return "{% set bos_token = '' %}{{ '' }}" + source  # llama.cpp always has one.
         return source
 
-    def go(self) -> str:
-        """Without the start token, which Ollama adds."""
+    def go(self) -> str | None:
+        """Without the start token, which Ollama adds. None if it would write other prompts."""
         if not self.chat:
             last = '{{ $last := "" }}{{ range .Messages }}{{ $last = .Content }}{{ end }}'
             return last + "{{ $last }}" + _go_text(self.separator)
-        frames = self._frames()
+        if (frames := self._frames()) is None:
+            return None
         cue = frames.pop(("user", ""))
         lines = ['{{- $last := "" }}{{ range .Messages }}']
         for (before, role), frame in frames.items():
@@ -58,23 +57,17 @@ class ServedPrompt:
         lines.append('{{- if eq $last "user" }}' + _go_text(cue) + "{{ end }}")
         return "\n".join(lines)
 
-    def _frames(self) -> dict[tuple[str, str], str]:
+    def _frames(self) -> dict[tuple[str, str], str] | None:
         """What stands between the texts of two roles. The empty role is the prompt's edge."""
-        # Where a template has no place for a system prompt, that leads the first question.
-        frames = dict(self._frames_of(_HISTORY) or ()) | dict(self._frames_of(_QUESTION) or ())
-        frames |= {("", "system"): frames.get(("", "user"), ""), ("system", "user"): "\n\n"}
-        frames |= dict(self._frames_of(["system", *_QUESTION]) or ())
-        frames.setdefault(("user", ""), "")
         longer = [*_HISTORY, "assistant", "user"]
-        probes = [self._frames_of(roles) or [] for roles in (longer, ["system", *longer])]
-        if not probes[0] or any(frames.get(at) != text for at, text in itertools.chain(*probes)):
-            console.note(
-                tr(
-                    "The Modelfile can only approximate this chat template after the first "
-                    "question. llama.cpp runs the template itself.",
-                    "第一个问题之后，Modelfile 只能近似这个对话模板。llama.cpp 会直接运行原模板。",
-                )
-            )
+        chats = [
+            [*opening, *r] for opening in ([], ["system"]) for r in (_QUESTION, _HISTORY, longer)
+        ]
+        probes = [self._frames_of(roles) for roles in chats]
+        found = [frame for probe in probes for frame in probe or ()]
+        frames = dict(found)
+        if None in probes or any(frames[at] != text for at, text in found):
+            return None
         return frames
 
     def _frames_of(self, roles: Sequence[str]) -> list[tuple[tuple[str, str], str]] | None:
@@ -84,14 +77,17 @@ class ServedPrompt:
             return None
         if self.adds_start:
             text = text.removeprefix(self.tokenizer.start_token or "")
-        frames = text.split(_TEXT)
-        if len(frames) != len(roles) + 1:
+        parts = re.split(f"{_TEXT}(.){_TEXT}", text)
+        frames, order = parts[::2], parts[1::2]
+        if order != list(map(str, range(len(roles)))):
             return None
         return list(zip(itertools.pairwise(["", *roles, ""]), frames, strict=True))
 
     def _rendered(self, roles: Sequence[str]) -> str:
         assert self.chat
-        pieces = self.chat.pieces([Turn(role, _TEXT) for role in roles])
+        pieces = self.chat.pieces(
+            [Turn(role, f"{_TEXT}{n}{_TEXT}") for n, role in enumerate(roles)]
+        )
         return "".join(piece.text for piece in pieces)
 
 

@@ -1,15 +1,23 @@
 """Whether data is text, pairs or chats, and how a model's prompts are framed as a result."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from stoker import console
 from stoker.config.settings import DataSettings, fill
 from stoker.data.column_template import unescaped
-from stoker.data.examples.default_templates import default_chat_template
+from stoker.data.examples.building import Tally
+from stoker.data.examples.default_templates import default_chat_template, with_defaults
+from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.rows import detect_format, detect_framing, has_columns
 from stoker.data.examples.shapes import Shapes
+from stoker.data.examples.template_kwargs import given_kwargs
+from stoker.data.examples.templates import template_for
+from stoker.data.examples.version_2_templates import Version2Encoder
 from stoker.data.sources import Split, find_files, find_tables, require_paths, store_prefix
+from stoker.data.tokenizer import open_tokenizer
 from stoker.data.tokenizer.base import Prompting, Tokenizer
+from stoker.errors import StokerError
 
 
 def choose_format(
@@ -36,6 +44,34 @@ def choose_framing(data: DataSettings, kind: type[Shapes]) -> DataSettings:
     return fill(data, **detect_framing(files[0], kind(data)))
 
 
+def choose_chat_template(tokenizer: Tokenizer, data: DataSettings) -> None:
+    """Applies the two settings. The template then holds them, for resuming and for every export."""
+    if data.chat_template:
+        tokenizer.chat_template, tokenizer.named_templates = _named_template(data.chat_template), {}
+        tokenizer.use(replace(tokenizer.prompting, format="chat"))
+    if kwargs := given_kwargs(data):
+        if not tokenizer.chat_template:
+            raise StokerError(
+                "data.chat_template_kwargs is for a chat template, and this model has none. "
+                "Leave it out, or name a template with --data.chat_template."
+            )
+        tokenizer.chat_template = with_defaults(tokenizer.chat_template, kwargs)
+
+
+def _named_template(name: str) -> str:
+    if "{{" in name or "{%" in name:
+        return name
+    path = Path(name).expanduser()
+    if path.suffix != ".json" and (path.is_file() or path.suffix in (".jinja", ".j2", ".txt")):
+        try:
+            return path.read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise StokerError(f"data.chat_template: {path} cannot be read: {error}.") from None
+    if template := open_tokenizer(path.parent if path.is_file() else name).chat_template:
+        return template
+    raise StokerError(f"data.chat_template: {name} has no chat template. Name a Jinja file.")
+
+
 def prefer_chat_template(data: DataSettings, tokenizer: Tokenizer) -> DataSettings:
     """Pairs go through a model's chat template, since that is how the model will be served."""
     has_template = tokenizer.chat_template and tokenizer.prompting.format != "pairs"
@@ -46,10 +82,27 @@ def prefer_chat_template(data: DataSettings, tokenizer: Tokenizer) -> DataSettin
 
 def set_prompt_format(tokenizer: Tokenizer, data: DataSettings) -> None:
     """The tokenizer carries it, so that a model is served in the format that it was trained in."""
+    tokenizer.knows_template |= "chat" in (tokenizer.prompting.format, data.format)
+    tokenizer.may_drop_characters = data.reader_version < 3
     separator = tokenizer.prompting.separator if data.separator is None else data.separator
     tokenizer.use(Prompting(data.format, unescaped(separator), data.parse_special_tokens))
     if data.format == "chat" and not tokenizer.chat_template:
         tokenizer.chat_template = default_chat_template(tokenizer)
+
+
+def encoder_for(tokenizer: Tokenizer, data: DataSettings) -> Encoder:
+    if data.reader_version < 3:
+        return Version2Encoder(tokenizer, is_version_1=data.reader_version == 1)
+    return Encoder(template_for(tokenizer))
+
+
+def serve_as_trained(encoder: Encoder, tally: Tally, data: DataSettings, is_training: bool) -> None:
+    """Gives the tokenizer, which is saved with the model, what the rows needed of its template."""
+    tokenizer = encoder.tokenizer
+    if tally.needs_full_template or (data.reader_version < 3 and tally.has_tools_or_reasoning):
+        tokenizer.chat_template = encoder.template.full_source
+    if is_training and tokenizer.chat_template and tally.template_kwargs:
+        tokenizer.chat_template = with_defaults(tokenizer.chat_template, tally.template_kwargs)
 
 
 def as_trained(data: DataSettings, tokenizer: Tokenizer) -> DataSettings:

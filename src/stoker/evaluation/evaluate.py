@@ -15,12 +15,16 @@ from stoker.data.batches import Batch, Collator
 from stoker.data.cache import Cache
 from stoker.data.examples import audit
 from stoker.data.examples.building import ExampleBuilder
-from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.questions import holds_questions
 from stoker.data.examples.rows import has_columns
 from stoker.data.examples.sets import Selection
-from stoker.data.examples.templates import template_for
-from stoker.data.formats import choose_format, prefer_chat_template, set_prompt_format
+from stoker.data.formats import (
+    choose_chat_template,
+    choose_format,
+    encoder_for,
+    prefer_chat_template,
+    set_prompt_format,
+)
 from stoker.data.pretrain.corpus import find_sources, tokenised, whole
 from stoker.data.pretrain.windows import EvaluationSequences
 from stoker.data.sources import find_tables, require_paths, store_prefix
@@ -48,7 +52,13 @@ from stoker.trainer.trained import Trained, open_trained
 
 LONGEST_DEFAULT_WINDOW = 1024
 MICRO_BATCH_TOKENS = 4096
-AS_IN_TRAINING = ("data.text", "data.isolate_documents", "data.reset_positions", "data.too_long")
+AS_IN_TRAINING = (
+    "data.text",
+    "data.isolate_documents",
+    "data.reset_positions",
+    "data.too_long",
+    "data.chat_template_kwargs",
+)
 
 
 def evaluate(
@@ -108,6 +118,7 @@ def _settings(trained: Trained, given: dict[str, Any]) -> Settings:
             "eval.tokens 0 leaves nothing to score. Leave it out to score everything."
         )
     model, data, train = trained.settings, settings.data, settings.train
+    choose_chat_template(trained.tokenizer, data)
     taught = trained.tokenizer.prompting.format
     data = choose_format(data, usual=replace(of_run.data, format=taught), use="test")
     if "data.format" not in given:
@@ -152,7 +163,7 @@ def _on_examples(
     request: Request,
 ) -> dict[str, Any]:
     data, seq_len = settings.data, settings.train.seq_len
-    encoder = Encoder(template_for(trained.tokenizer))
+    encoder = encoder_for(trained.tokenizer, data)
     files = find_tables(require_paths(data.path), data, "test").show("test").files
     if request.max_new_tokens != 0:
         folder = trained.checkpoint.path.parents[1] if trained.checkpoint else Path()
@@ -174,10 +185,9 @@ def _on_examples(
     wanted = set(chosen.numbers.tolist())
     examples = [example for at, example in enumerate(builder.examples()) if at in wanted]
     limit = request.max_new_tokens or predictions.default_answer_tokens(examples, seq_len)
-    cut_start = data.too_long == "cut_start"
     # The default limit follows the targets, which say nothing of how long a model reasons.
     to_reason = 0 if request.max_new_tokens else seq_len
-    made = predictions.predict(model, encoder, examples, seq_len, limit, cut_start, to_reason)
+    made = predictions.predict(model, encoder, examples, seq_len, limit, data.too_long, to_reason)
     PREDICTIONS_FILE.write(out, "\n".join(json.dumps(asdict(p), ensure_ascii=False) for p in made))
     answers = [each.predicted_answer for each in made]
     overlap = overlap_scores(answers, [each.target_answer for each in made])

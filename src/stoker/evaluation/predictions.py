@@ -45,7 +45,7 @@ def predict(
     examples: Sequence[Example],
     seq_len: int,
     answer_tokens: int,
-    cut_start: bool,
+    cut: str,
     reasoning_tokens: int = 0,
 ) -> list[Prediction]:
     """Generates each last answer. Prompts get equal budgets, so none leaks its target's length.
@@ -55,9 +55,7 @@ def predict(
     room = seq_len - min(answer_tokens, seq_len // 2)
     if model.settings.has_position_table:
         answer_tokens = min(answer_tokens, model.settings.context - room + 1)
-    fitted = [
-        encoder.fitted_prompt(example.row.turns[:-1], room, cut_start) for example in examples
-    ]
+    fitted = [encoder.fitted_prompt(example.row.turns[:-1], room, cut) for example in examples]
     prompts = [prompt for prompt, _ in fitted]
     tokenizer, stop_ids = encoder.tokenizer, encoder.template.stop_ids
     is_open = [opens_reasoning(tokenizer.decode(prompt[-MARKER_TOKENS:])) for prompt in prompts]

@@ -38,7 +38,7 @@ class Chat:
         )
         if shortened:
             console.note(
-                f"The model sees only the last {len(prompt):,} tokens; /clear starts anew."
+                f"The model sees only {len(prompt):,} tokens of the conversation; /clear starts anew."
             )
         text, is_whole = "", False
         try:

@@ -72,6 +72,9 @@ def _rows(file: Path, data: DataSettings) -> Iterator[Row]:
 def answer_prompts(chat: Chat, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
     """Each alone, in the file's order. Every prompt is checked before the first is answered."""
     model, length, sampling = chat.model, chat.max_new_tokens, chat.sampling
+    is_chat = any(len(row.turns) > 1 or row.turns[-1].template_kwargs for row in rows)
+    if is_chat and model.tokenizer.serves_chats:
+        model.expect_turns()
     prompts = [_encoded(model, row, chat.system) for row in rows]
     model.require_room(max(map(len, prompts)), length)
     for start in range(0, len(rows), PROMPTS_AT_ONCE):

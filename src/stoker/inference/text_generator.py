@@ -1,14 +1,17 @@
 """Text in and text out, with prompts framed as the model was trained to see them."""
 
+import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from stoker import console
 from stoker.config.settings import DataSettings
 from stoker.data.column_template import BadRow
+from stoker.data.examples.chat_template import ChatTemplate
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.templates import stop_ids, template_for
 from stoker.data.examples.turns import Turn
@@ -16,6 +19,7 @@ from stoker.data.formats import as_trained, set_prompt_format
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.errors import StokerError
 from stoker.inference.generate import generate
+from stoker.inference.messages import Prompt, is_conversation, turns_of
 from stoker.inference.options import OPTIONS, checked_option, checked_stop
 from stoker.inference.sampling import Sampling
 from stoker.inference.text_stream import TextStream
@@ -30,7 +34,7 @@ class TextGenerator:
 
     def generate(
         self,
-        prompt: str | Sequence[str],
+        prompt: Prompt | Iterable[Prompt],
         *,
         max_new_tokens: int = OPTIONS["max_new_tokens"].default,
         temperature: float = Sampling.temperature,
@@ -40,19 +44,31 @@ class TextGenerator:
         system: str = "",
         repetition_penalty: float = Sampling.repetition_penalty,
         stop: str | Sequence[str] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str | list[str]:
-        """The continuation of a prompt or the answer to it; for a list, a list of them."""
+        """The continuation of a prompt or the answer to it or to messages; for several, a list."""
         options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         options["repetition_penalty"] = repetition_penalty
         sampling = Sampling(
             **{name: checked_option(name, value) for name, value in options.items()}
         )
         length = checked_option("max_new_tokens", max_new_tokens)
-        texts = prompt if isinstance(prompt, Iterable) and not isinstance(prompt, str) else [prompt]
-        prompts = [self.encode([*self.system_turns(system), Turn("user", text)]) for text in texts]
+        given: Any = prompt
+        if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+            given = list(given)
+        is_one = not isinstance(given, list) or is_conversation(given)
+        asked = [given] if is_one else given
+        model = self
+        if tools or chat_template_kwargs or any(map(is_conversation, asked)):
+            # A copy, so that later prompts of plain text are still continued.
+            model = replace(self, tokenizer=copy.copy(self.tokenizer))
+            model.expect_turns()
+        opening = model.system_turns(system)
+        prompts = [model.encode(turns_of(p, opening, tools, chat_template_kwargs)) for p in asked]
         self.require_room(max(map(len, prompts), default=0), length)
-        made = self.complete(prompts, length, sampling, checked_stop(stop))
-        return made[0] if isinstance(prompt, str) else made
+        made = model.complete(prompts, length, sampling, checked_stop(stop))
+        return made[0] if is_one else made
 
     def complete(
         self, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling, stop: Sequence[str]
@@ -97,8 +113,8 @@ class TextGenerator:
             )
 
     def expect_turns(self) -> None:
-        """A model of plain text is given the chat template. A tuned one keeps its format."""
-        if self.tokenizer.prompting.format == "text":
+        """Turns the chat template on, unless the model has only learned pairs."""
+        if self.tokenizer.prompting.format == "text" or self.tokenizer.serves_chats:
             set_prompt_format(
                 self.tokenizer, as_trained(DataSettings(format="chat"), self.tokenizer)
             )
@@ -115,7 +131,7 @@ class TextGenerator:
         return self.encode_within(turns, sys.maxsize)[0]
 
     def encode_within(self, turns: list[Turn], most: int) -> tuple[list[int], bool]:
-        """The prompt, truncated on the left to fit, and whether it was truncated."""
+        """The prompt, shortened to fit, and whether it was truncated."""
         for turn in turns:
             if not isinstance(turn.content, str):
                 raise StokerError(f"A prompt is a str, not {type(turn.content).__name__}.")
@@ -128,10 +144,25 @@ class TextGenerator:
         if self.tokenizer.prompting.format == "text":
             ids = self.tokenizer.encode_prompt(turns[-1].content)
             return ids[-most:], len(ids) > most
+        template = ChatTemplate(self.tokenizer) if self._lacks_template(turns) else None
+        encoder = Encoder(template or template_for(self.tokenizer))
         try:
-            return Encoder(template_for(self.tokenizer)).fitted_prompt(turns, most, cut_start=True)
+            if turns[-1].is_answer:  # The model goes on from it, so it has no end token.
+                pieces = encoder.template.pieces(encoder.as_context(turns))
+                ids = encoder.encode_all([pieces[:-1]])[0].ids.tolist()
+                return ids[-most:], len(ids) > most
+            return encoder.fitted_prompt(turns, most, "cut_middle")
         except BadRow as error:
             raise StokerError(f"The prompt cannot be used: {error}.") from None
+
+    def _lacks_template(self, turns: Sequence[Turn]) -> bool:
+        """A bare question, for a chat model that was tuned on prompts that came templated."""
+        tokenizer, prompting = self.tokenizer, self.tokenizer.prompting
+        if prompting.separator or not (prompting.parse_special_tokens and tokenizer.serves_chats):
+            return False
+        return not any(
+            token.strip() and token in turns[-1].content for token in tokenizer.special_ids
+        )
 
     def require_room(self, prompt_tokens: int, new_tokens: int) -> None:
         context, learned = self.model.settings.context, self.model.settings.has_position_table

@@ -74,7 +74,6 @@ class GroupPolicyOptimization(Tuning):
     builder = PromptBuilder
     uses_dropout = False
     first_separator = ""
-    own_defaults = {"data.too_long": "cut_start"}  # noqa: RUF012  (A prompt ends with its question.)
     shown_metrics = {  # noqa: RUF012
         "reward": Text("reward", "奖励"),
         "completion_tokens": Text("length", "长度"),

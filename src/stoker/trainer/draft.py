@@ -12,7 +12,7 @@ from stoker.config import recipe
 from stoker.config.settings import RUN_LENGTHS, Settings
 from stoker.console import tr
 from stoker.data.cache import Cache
-from stoker.data.formats import prefer_chat_template, set_prompt_format
+from stoker.data.formats import choose_chat_template, prefer_chat_template, set_prompt_format
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.data.tokenizer.opening import open_tokenizer
 from stoker.errors import StokerError
@@ -103,6 +103,9 @@ def new_draft(given: Mapping[str, Any], needs_data: bool = True) -> Draft:
         if origin and settings.tokenizer.add_tokens:
             settings = _with_new_tokens(settings, tokenizer)
         recipe.complete_shape(settings, tokenizer.vocab_size)  # Refuses too large a vocabulary.
+        if origin and not origin.run_settings:  # A model from elsewhere has learned its template.
+            tokenizer.knows_template |= bool(tokenizer.chat_template)
+        choose_chat_template(tokenizer, settings.data)
         if "data.format" not in given:
             settings = replace(settings, data=prefer_chat_template(settings.data, tokenizer))
         if tokenizer.prompting.format == "text" and settings.data.format == "pairs":

@@ -1,6 +1,7 @@
 """The Jinja text that Stoker supplies where a tokenizer's own chat template is missing or short."""
 
-import re
+from collections.abc import Mapping
+from typing import Any
 
 from stoker.data.tokenizer import Tokenizer
 
@@ -13,9 +14,9 @@ DEFAULT_CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 
-# Each of these goes in front of a template, and rewrites `messages` into plain turns. The tags are
-# those of Hermes and Qwen, which servers such as vLLM parse. A plain chat passes through unchanged.
-_DEFINITIONS = r"""{%- if tools is defined and tools -%}
+# Each of these goes in front of a template, and rewrites `messages` into a form that it can write.
+# The tags are those of Hermes and Qwen, which servers such as vLLM parse.
+DEFINITIONS = r"""{%- if tools is defined and tools -%}
   {%- set has_system = messages[0]['role'] == 'system' -%}
   {%- set listing -%}
     {{- messages[0]['content'] + '\n\n' if has_system else '' -}}
@@ -27,7 +28,7 @@ _DEFINITIONS = r"""{%- if tools is defined and tools -%}
   {%- set messages = [{'role': 'system', 'content': listing}] + rest -%}
 {%- endif -%}
 """
-_CALLS_AND_REASONING = r"""{%- set plain = namespace(turns=[], has_called=false) -%}
+CALLS_AND_REASONING = r"""{%- set plain = namespace(turns=[], has_called=false) -%}
 {%- for turn in messages -%}
   {%- if turn['tool_calls'] or turn['reasoning_content'] -%}
     {%- set text -%}
@@ -59,15 +60,66 @@ _CALLS_AND_REASONING = r"""{%- set plain = namespace(turns=[], has_called=false)
 {%- endfor -%}
 {%- set messages = plain.turns -%}
 """
+# Earlier reasoning is kept only beside calls, so any other chat reads as under the model's own.
+CALLS = CALLS_AND_REASONING.replace(" or turn['reasoning_content'] -%}", " -%}")
+ARGUMENTS_AS_TEXT = """{%- set written = namespace(turns=[], calls=[]) -%}
+{%- for turn in messages -%}
+  {%- set written.calls = [] -%}
+  {%- for call in turn['tool_calls'] or [] -%}
+    {%- set given = call['function']['arguments'] -%}
+    {%- set text = given if given is string else given | tojson -%}
+    {%- set function = {'name': call['function']['name'], 'arguments': text} -%}
+    {%- set written.calls = written.calls
+        + [{'id': call['id'] or '', 'type': 'function', 'function': function}] -%}
+  {%- endfor -%}
+  {%- set calling = {'role': turn['role'], 'content': turn['content'] or none,
+      'tool_calls': written.calls} -%}
+  {%- set written.turns = written.turns + [calling if written.calls else turn] -%}
+{%- endfor -%}
+{%- set messages = written.turns -%}
+"""
+SYSTEM_IN_QUESTION = r"""{%- if messages[0]['role'] == 'system' and messages | length > 1 -%}
+  {%- set opening = messages[0]['content'] + '\n\n' if messages[0]['content'] else '' -%}
+  {%- set first = {'role': messages[1]['role'], 'content': opening + messages[1]['content']} -%}
+  {%- set messages = [first] + messages[2:] -%}
+{%- endif -%}
+"""
+CONTENT_AS_PARTS = """{%- set parted = namespace(turns=[]) -%}
+{%- for turn in messages -%}
+  {%- set as_parts = {'role': turn['role'],
+      'content': [{'type': 'text', 'text': turn['content']}]} -%}
+  {%- set parted.turns = parted.turns + [as_parts if turn['content'] is string else turn] -%}
+{%- endfor -%}
+{%- set messages = parted.turns -%}
+"""
+_TOOLS_IN_SYSTEM_FIELD = """{%- if tools is defined and tools -%}
+  {%- set has_system = messages[0]['role'] == 'system' -%}
+  {%- set opening = {'role': 'system', 'content': messages[0]['content'] if has_system else '',
+      'FIELD': tools | tojson} -%}
+  {%- set messages = [opening] + (messages[1:] if has_system else messages) -%}
+{%- endif -%}
+"""
 
 
 def default_chat_template(tokenizer: Tokenizer) -> str:
     return ("{{ bos_token }}" if tokenizer.add_start else "") + DEFAULT_CHAT_TEMPLATE
 
 
-def with_tools(template: str) -> str:
-    """The template, given a form for whichever of tools' definitions and calls it ignores."""
-    front = "" if re.search(r"\btools\b", template) else _DEFINITIONS
-    front += "" if "tool_calls" in template else _CALLS_AND_REASONING
+def tools_in_system_field(name: str) -> str:
+    """For a template that reads definitions from the system turn, as Phi-4-mini's does."""
+    return _TOOLS_IN_SYSTEM_FIELD.replace("FIELD", name)
+
+
+def with_defaults(template: str, kwargs: Mapping[str, Any]) -> str:
+    """The template with these variables set, wherever its caller does not set them."""
+    lines = [
+        f"{{%- if {name} is not defined -%}}{{%- set {name} = {value!r} -%}}{{%- endif -%}}\n"
+        for name, value in kwargs.items()
+    ]
+    front = "".join(lines)
+    return template if template.startswith(front) else in_front(front, template)
+
+
+def in_front(front: str, template: str) -> str:
     # The empty output keeps `-%}` from stripping the template's own leading white space.
     return front + "{{ '' }}" + template if front else template

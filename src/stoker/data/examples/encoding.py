@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.data.examples.templates import Piece, Template
+from stoker.data.examples.pieces import Piece, Template
+from stoker.data.examples.shortening import MOST_CHARS_A_TOKEN, Sources
 from stoker.data.examples.turns import Turn
-
-MOST_CHARS_A_TOKEN = 256
-MOST_TOKENS_A_CHARACTER = 4
 
 
 class Encoded(NamedTuple):
@@ -31,10 +29,10 @@ class _Run(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, template: Template, is_version_1: bool = False) -> None:
-        """Version 1 of the reader tokenised an answer as if it followed a special token."""
+    is_version_1 = False  # That version tokenised an answer as if it followed a special token.
+
+    def __init__(self, template: Template) -> None:
         self.template, self.tokenizer = template, template.tokenizer
-        self.is_version_1 = is_version_1
 
     def encode(self, turns: Sequence[Turn]) -> Encoded:
         return self.encode_all([self.template.pieces(turns)])[0]
@@ -42,57 +40,56 @@ class Encoder:
     def prompt(self, question: str) -> list[int]:
         return self.encode([Turn("user", question)]).ids.tolist() or [self.tokenizer.end_id]
 
-    def fitted_prompt(
-        self, turns: Sequence[Turn], most: int, cut_start: bool
-    ) -> tuple[list[int], bool]:
+    def fitted_prompt(self, turns: Sequence[Turn], most: int, cut: str) -> tuple[list[int], bool]:
         """The prompt for an answer to the last turn, and whether it was truncated."""
         if not turns or self._fits(turns, most):
             ids = self.encode(turns).ids.tolist() if turns else []
             return ids or [self.tokenizer.end_id], False
         # The oldest exchanges go first, whichever end a source is cut at.
-        fewer = self._fewer_exchanges(turns, most, cut_start=True)
-        encoded = self._with_sources_cut(fewer, most, cut_start) or self.encode(fewer)
+        fewer = self._fewer_exchanges(self.as_context(turns), most, cut_start=True)
+        encoded = self._with_sources_cut(fewer, most, cut) or self.encode(fewer)
         return encoded.ids[-most:].tolist(), True
 
     def encode_all(self, rows: Sequence[Sequence[Piece]]) -> list[Encoded]:
         runs = [list(self._runs(pieces, sources_apart=False)) for pieces in rows]
-        return [_joined(row, ids) for row, ids in zip(runs, self._ids(runs), strict=True)]
+        return [joined(row, ids) for row, ids in zip(runs, self._ids(runs), strict=True)]
 
-    def shortened(
-        self, turns: Sequence[Turn], most: int, cut_start: bool
-    ) -> tuple[Encoded | None, int]:
+    def shortened(self, turns: Sequence[Turn], most: int, cut: str) -> tuple[Encoded | None, int]:
         """At `most` tokens, or None if the target leaves no room; and the answers that were lost.
 
         A conversation first loses whole exchanges, since an answer makes no sense without its
-        question. Then the longest sources are cut.
+        question. Then the longest sources are cut, where `cut`, a value of `data.too_long`, says.
         """
-        fewer = self._fewer_exchanges(turns, most, cut_start)
+        fewer = self._exchanges_to_train(turns, most, cut)
         lost = sum(turn.is_target for turn in turns) - sum(turn.is_target for turn in fewer)
         if not any(turn.is_target for turn in fewer):
             return None, lost
-        return self._with_sources_cut(fewer, most, cut_start), lost
+        return self._with_sources_cut(fewer, most, cut), lost
 
-    def _with_sources_cut(
-        self, turns: Sequence[Turn], most: int, cut_start: bool
-    ) -> Encoded | None:
+    def as_context(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        return [turn._replace(trained=False) for turn in turns]
+
+    def _exchanges_to_train(self, turns: Sequence[Turn], most: int, cut: str) -> Sequence[Turn]:
+        fewer = self._fewer_exchanges(turns, most, cut_start=cut == "cut_start")
+        if any(turn.is_target for turn in fewer):
+            return fewer
+        return self._fewer_exchanges(turns, most, cut_start=True)  # The rest was only context.
+
+    def _with_sources_cut(self, turns: Sequence[Turn], most: int, cut: str) -> Encoded | None:
+        """The shorter text goes through the template again, so the prompt is still as served."""
         if len(turns) > 2 and self._fits(turns, most):
             return self.encode(turns)
-        chars = most * MOST_CHARS_A_TOKEN
-        if any(turn.is_target and turn.chars > chars for turn in turns):
+        if any(turn.is_target and turn.chars > most * MOST_CHARS_A_TOKEN for turn in turns):
             return None
-        kept = slice(-chars, None) if cut_start else slice(chars)
-        pieces = self.template.pieces([turn.clipped(kept) for turn in turns])
-        runs = list(self._runs(pieces, sources_apart=True))
-        (ids,) = self._ids([runs])
-        sources = [index for index, run in enumerate(runs) if run.is_source]
-        lengths = [len(ids[index]) for index in sources]
-        room = most - sum(map(len, ids)) + sum(lengths)
-        if room < len(sources):
-            return None
-        longest = _level(lengths, room)
-        for index in sources:
-            ids[index] = self._cut(ids[index], longest, cut_start)
-        return _joined(runs, ids)
+        sources = Sources(turns, self.tokenizer, most, cut)
+        # Tokens merge where texts meet, so the room is an estimate until the whole is encoded.
+        room = min(most - len(self.encode(sources.emptied()).ids) + sources.count, sources.tokens)
+        while shorter := sources.within(room):
+            encoded = self.encode(shorter)
+            if len(encoded.ids) <= most:
+                return encoded
+            room -= len(encoded.ids) - most
+        return None
 
     def _fits(self, turns: Sequence[Turn], most: int) -> bool:
         is_vast = any(turn.chars > most * MOST_CHARS_A_TOKEN for turn in turns)
@@ -114,19 +111,6 @@ class Encoder:
             fits = self._fits(without(middle), most)
             low, high = (low, middle) if fits else (middle + 1, high)
         return without(low)
-
-    def _cut(self, ids: list[int], count: int, cut_start: bool) -> list[int]:
-        """Truncates at a character boundary, if that costs only a few tokens."""
-        if len(ids) <= count:
-            return ids
-        for size in range(count, max(count - MOST_TOKENS_A_CHARACTER, 0), -1):
-            kept = ids[-size:] if cut_start else ids[:size]
-            edge = (
-                self.tokenizer.decode(kept)[:1] if cut_start else self.tokenizer.decode(kept)[-1:]
-            )
-            if edge != "\N{REPLACEMENT CHARACTER}":
-                break
-        return kept
 
     def _runs(self, pieces: Sequence[Piece], sources_apart: bool) -> Iterator[_Run]:
         """Splits text only where inference would: at special tokens, and before an answer."""
@@ -187,19 +171,10 @@ def _stripped(runs: list[_Run], ids: set[int], strip: Callable[[str], str]) -> l
     return kept
 
 
-def _joined(runs: Sequence[_Run], ids: Sequence[list[int]]) -> Encoded:
+def joined(runs: Sequence[_Run], ids: Sequence[list[int]]) -> Encoded:
     tokens = np.fromiter(itertools.chain.from_iterable(ids), np.int64)
     loss_mask = np.repeat(
         np.array([run.has_loss for run in runs], bool), [len(each) for each in ids]
     )
     loss_mask[:1] = False  # The first token has no context to be predicted from.
     return Encoded(tokens, loss_mask)
-
-
-def _level(lengths: Sequence[int], room: int) -> int:
-    """The most tokens that each source may keep, for all to fit in `room`."""
-    for shorter, length in enumerate(sorted(lengths)):
-        if length * (len(lengths) - shorter) > room:
-            return room // (len(lengths) - shorter)
-        room -= length
-    return max(lengths, default=0)

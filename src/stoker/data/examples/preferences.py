@@ -193,7 +193,7 @@ class PreferenceBuilder(ExampleBuilder):
         room = max(self.seq_len - longest, self.seq_len // 2)
         opening = sides[0].ids[: starts[0]]
         if len(opening) > room:
-            opening = np.array(self.encoder.fitted_prompt(prompt, room, self._cuts_start)[0])
+            opening = np.array(self.encoder.fitted_prompt(prompt, room, self.data.too_long)[0])
         return [
             Encoded(
                 np.append(opening, ids[at:])[: self.seq_len],

@@ -179,7 +179,7 @@ class PromptBuilder(ExampleBuilder):
         if not any(turn.content.strip() for turn in row.turns if turn.role == "user"):
             self.tally.add("no_prompt", self.place(row))
             return None
-        pieces, is_vast = self._pieces(row, row.turns)
+        pieces, is_vast = self._pieces(row, self.encoder.as_context(row.turns))
         is_begun = row.turns[-1].is_answer
         pieces = pieces[:-1] if is_begun else pieces  # without the answer's end token
         ids, room = self.encoder.encode_all([pieces])[0].ids, self.seq_len - self.new_tokens
@@ -190,6 +190,6 @@ class PromptBuilder(ExampleBuilder):
             if is_begun:
                 self.tally.add("too_long", self.place(row))
                 return None
-            ids = np.array(self.encoder.fitted_prompt(row.turns, room, self._cuts_start)[0])
+            ids = np.array(self.encoder.fitted_prompt(row.turns, room, self.data.too_long)[0])
             self.tally.add("shortened", self.place(row))
         return Example(row, Encoded(ids, np.zeros(len(ids), bool)), row.columns)

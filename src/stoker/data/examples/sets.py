@@ -15,7 +15,7 @@ from stoker.data.cache import Cache
 from stoker.data.examples.building import ROWS_AT_ONCE, ExampleBuilder
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.store import ExampleStore
-from stoker.data.examples.templates import template_for
+from stoker.data.formats import encoder_for, serve_as_trained
 from stoker.data.shuffle import derive_seed, permute
 from stoker.data.sources import find_tables, require_paths
 from stoker.data.tokenizer import Tokenizer
@@ -105,13 +105,12 @@ def open_examples(
     for name in FOR_TEXT_ALONE:
         if getattr(data, name):
             raise StokerError(f"data.{name} is for plain text, and not for pairs or chats.")
-    encoder = Encoder(template_for(tokenizer), is_version_1=data.reader_version == 1)
 
-    def checked(files: Sequence[Path]) -> Selection:
+    def checked(files: Sequence[Path], is_training: bool = False) -> Selection:
+        encoder = encoder_for(tokenizer, data)
         store = cache.examples(kind.for_run(files, settings, encoder))
         store.account.show(has_rewards=store.has_columns)
-        if store.tally.has_tools_or_reasoning:  # The model must be served as it was trained.
-            tokenizer.chat_template = encoder.template.full_source
+        serve_as_trained(encoder, store.tally, data, is_training)
         return Selection.whole(store, kind.examples_a_row)
 
     # Both are looked for first, so that a misspelled name does not wait for the tokenising.
@@ -119,7 +118,8 @@ def open_examples(
     eval_files = found.validation
     if data.eval_path:
         eval_files = find_tables(data.eval_path, data, "validation").show("validation").files
-    everything = checked(found.files)
+    everything = checked(found.files, is_training=True)
+    encoder = encoder_for(tokenizer, data)  # The rows may have changed the template.
     if eval_files:
         return ExampleSet(tokenizer, encoder, everything, checked(eval_files))
     held = _held_out(everything.column("source_hash"))
@@ -131,11 +131,11 @@ def sampled_lengths(
     data: DataSettings, tokenizer: Tokenizer, most: int, kind: type[ExampleBuilder]
 ) -> list[int]:
     """The token counts of the first rows that fit in `most` tokens, once shortened."""
-    data = replace(data, too_long="cut_end", skip_broken=True)
+    data = replace(data, too_long="cut_middle", skip_broken=True)
     # Any fault in the data is reported when all of it is read.
     with console.muted(), contextlib.suppress(StokerError):
         files = find_tables(require_paths(data.path), data).files
-        examples = kind(files, data, Encoder(template_for(tokenizer)), most).examples()
+        examples = kind(files, data, encoder_for(tokenizer, data), most).examples()
         return [len(example.encoded.ids) for example in itertools.islice(examples, ROWS_AT_ONCE)]
     return []
 

@@ -6,9 +6,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stoker.config.settings import DataSettings
 from stoker.data.column_template import BadRow
 from stoker.data.examples.turns import Turn, as_flag
 from stoker.data.readers.base import from_json_cell
+from stoker.errors import StokerError
 
 KWARGS_COLUMNS = ("chat_template_kwargs", "enable_thinking")
 # The conversation and the verb decide these.
@@ -25,9 +27,17 @@ def parse_kwargs(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise BadRow('chat_template_kwargs should be an object, as {"enable_thinking": false}')
     kwargs = {str(name): item for name, item in value.items() if item is not None}
-    if reserved := next((name for name in _RESERVED if name in kwargs), None):
-        raise BadRow(f"chat_template_kwargs cannot set `{reserved}`")
+    for name in kwargs:
+        if name in _RESERVED or not name.isidentifier():
+            raise BadRow(f"chat_template_kwargs cannot set {name[:40]!r}")
     return json.loads(json.dumps(kwargs, default=float))
+
+
+def given_kwargs(data: DataSettings) -> dict[str, Any]:
+    try:
+        return parse_kwargs(data.chat_template_kwargs)
+    except BadRow as error:
+        raise StokerError(f"data.{error}.") from None
 
 
 def with_row_kwargs(turns: Sequence[Turn], values: Mapping[str, Any]) -> Sequence[Turn]:

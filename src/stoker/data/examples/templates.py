@@ -1,71 +1,15 @@
-"""Prompt templates: turns as text, in pieces tagged as source, target or template frame."""
+"""Choosing how turns become text: as pairs with a separator, or through a chat template."""
 
 import contextlib
-import datetime
-import itertools
-import json
-import os
-import re
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
 
 from stoker.data.column_template import BadRow
-from stoker.data.examples.default_templates import default_chat_template, with_tools
+from stoker.data.examples.chat_template import ChatTemplate
+from stoker.data.examples.pieces import Piece, Template, with_loss_if
 from stoker.data.examples.turns import Turn
-from stoker.data.tokenizer.base import Tokenizer, any_of
+from stoker.data.tokenizer.base import Tokenizer
 from stoker.errors import StokerError
-
-# Some templates print today's date, and a run must resume on the same tokens tomorrow.
-TEMPLATE_DATE = datetime.date(2024, 7, 26)
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
-
-
-class Piece(NamedTuple):
-    """Special tokens are parsed only in the template's own text (a frame), never in user data."""
-
-    text: str
-    kind: Literal["frame", "source", "target", "target_frame"]
-
-
-class _Marks(NamedTuple):
-    """Noncharacters that pass through a template, and show where users' text ended up."""
-
-    start: str
-    end: str
-    splitter: str  # inside a special token's spelling, where that is to stay text
-    call: str  # after the name in a turn's last tool call
-
-
-# What a template makes of these shows its habits.
-_PROBE = [Turn("user", "a"), Turn("assistant", "b")]
-_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
-_CALL_PROBE = [Turn("user", "a"), Turn("assistant", "", [_CALL])]
-_PROBE_MARKS = _Marks(*_NONCHARACTERS[: len(_Marks._fields)])
-
-
-class Template(ABC):
-    full_source = ""  # Jinja text that can write tools and reasoning
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self.special = any_of(tokenizer.special_ids)
-
-    @abstractmethod
-    def pieces(self, turns: Sequence[Turn]) -> list[Piece]:
-        """Up to the last answer's end token; or, after a question, to where its answer starts."""
-
-    @cached_property
-    def stop_ids(self) -> list[int]:
-        """The tokens that end an answer or a tool call, and all that the base model stops at."""
-        ends = [self.pieces(_PROBE)[-1].text.strip()]
-        with contextlib.suppress(BadRow):  # Not every template can write a call.
-            ends += self.special.findall(self.pieces(_CALL_PROBE)[-1].text)[-1:]
-        tokenizer = self.tokenizer
-        own = [tokenizer.special_ids[end] for end in ends]
-        return list(dict.fromkeys([*own, *tokenizer.base_end_ids, tokenizer.end_id]))
 
 
 class PairTemplate(Template):
@@ -77,189 +21,60 @@ class PairTemplate(Template):
                 raise BadRow("tools and reasoning need a chat template: add --data.format chat")
             if turn.is_answer:
                 answer = Piece(turn.content, "target"), Piece(tokenizer.end_token, "target_frame")
-                pieces += _with_loss_if(turn.trained, answer)
+                pieces += with_loss_if(turn.trained, answer)
             else:
                 pieces += [Piece(turn.content, "source")]
                 pieces += [Piece(tokenizer.prompting.separator, "frame")]
         return pieces
 
 
-class ChatTemplate(Template):
-    """Any Jinja chat template. Marks around each turn's text locate it in the output.
+class TemplatedPairTemplate(PairTemplate):
+    """For pairs that may be templated already, and spell their own start and end tokens."""
 
-    A template writes a turn with tool calls in its own way. Such a turn is whatever stands
-    between the generation prompt and the first closing token after its last call.
-    """
+    @cached_property
+    def _chat(self) -> ChatTemplate | None:
+        with contextlib.suppress(StokerError):  # Pairs do not need a template that works.
+            return ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        return None
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
-        own = tokenizer.chat_template or default_chat_template(tokenizer)
-        self.full_source = with_tools(own)
-        self._own, self._full = map(_with_fixed_date, (own, self.full_source))
-        self._cues: dict[tuple[str, str], str] = {}
-        self._unit = re.compile(f"({self.special.pattern[1:-1]}|.)", re.DOTALL)
-        try:
-            self.pieces(_PROBE)
-        except BadRow as error:
-            raise StokerError(f"The tokenizer's chat template cannot be used: {error}.") from None
+    def is_templated(self, turns: Sequence[Turn]) -> bool:
+        if self.tokenizer.prompting.separator or not self._chat:
+            return False
+        return all(turn.is_plain for turn in turns) and self._chat.is_templated(turns)
+
+    def _end_tokens(self) -> Sequence[str]:
+        has_learned_them = self._chat and self.tokenizer.knows_template
+        return self._chat.habits.end_tokens if self._chat and has_learned_them else ()
 
     def pieces(self, turns: Sequence[Turn]) -> list[Piece]:
-        marks = _unused_marks(turns)
-        parts = self._render(turns, marks).split(marks.end)
-        if len(parts) != 1 + sum(not turn.functions for turn in turns):
-            raise BadRow("the chat template leaves out or repeats one of the turns")
-        pieces: list[Piece] = []
-        rest = parts.pop(0)  # the output that is not yet in `pieces`, up to the next end mark
-        for number, turn in enumerate(turns):
-            if turn.role == "tools":
-                continue
-            frame, opened, text = rest.partition(marks.start)
-            if not turn.is_answer:
-                pieces += [Piece(frame, "frame"), Piece(text, "source")]
-                rest = parts.pop(0)
-                continue
-            # Text after the generation prompt counts in the loss, such as reasoning.
-            cue = self._shared_start(self._cue(turns[: number + 1], marks, frame), frame)
-            lead = frame[len(cue) :]
-            if turn.functions:
-                if (last_call := lead.find(marks.call)) < 0:
-                    raise BadRow("the chat template leaves out a tool call")
-                if not (cue and (closing := self._end_of_call.search(lead, last_call))):
-                    raise BadRow("it is not clear where the chat template puts a tool call")
-                answer = [Piece(lead[: closing.end()], "target_frame")]
-                rest = rest[len(cue) + closing.end() :]
-                if self._leaves_answers_open:
-                    end, rest = self._split_end(rest)
-                    answer.append(end)
-            else:
-                end, rest = self._split_end(parts.pop(0))
-                lead_piece = Piece(lead, "target_frame" if opened else "target")
-                answer = [lead_piece, Piece(text, "target"), end]
-            pieces += [Piece(cue, "frame"), *_with_loss_if(turn.trained, answer)]
-        if not turns[-1].is_answer:
-            pieces.append(Piece(rest, "frame"))
-        return [
-            Piece(part, kind)
-            for text, kind in pieces
-            for part in text.replace(marks.call, "").split(marks.splitter)
-        ]
+        if self._chat and self.is_templated(turns):
+            return self._chat.templated_pieces(turns)
+        tokenizer, pieces = self.tokenizer, super().pieces(turns)
+        if tokenizer.add_start and self._is_token(tokenizer.start_token or "", turns[0].content):
+            del pieces[0]
+        if turns[-1].is_answer and (end := self._spelled_end(turns[-1].content)):
+            answer, ending = pieces[-2:]
+            text = answer.text.rstrip().removesuffix(end)
+            pieces[-2:] = answer._replace(text=text), ending._replace(text=end)
+        return pieces
 
-    def _shared_start(self, cue: str, frame: str) -> str:
-        """In whole special tokens: `<think>` and `<tool_call>` do not share `<t`."""
-        if frame.startswith(cue):
-            return cue
-        units = [self._unit.findall(text) for text in (cue, frame)]
-        return "".join(os.path.commonprefix(units))  # noqa: RUF071
+    def _is_token(self, token: str, text: str) -> bool:
+        """Whether the text starts with a spelling that becomes this token."""
+        return text.startswith(token) and not self.tokenizer.spelled_as_text.fullmatch(token)
 
-    def _split_end(self, frame: str) -> tuple[Piece, str]:
-        """The token that closes an answer, and the rest. An answer must have one to stop at."""
-        found = self.special.search(frame)
-        if found and not frame[: found.start()].strip():
-            return Piece(frame[: found.end()], "target_frame"), frame[found.end() :]
-        return Piece(self.tokenizer.end_token, "target_frame"), frame
-
-    @cached_property
-    def _end_of_call(self) -> re.Pattern[str]:
-        """Some templates close a call with another token than an answer, as `<|eom_id|>`."""
-        last = self.special.findall(self._render(_CALL_PROBE, _PROBE_MARKS))[-1:]
-        # Others close the last answer with another token than those before it.
-        pieces = self.pieces(_PROBE * 2)
-        ends = [end.text.strip() for text, end in itertools.pairwise(pieces) if text.text == "b"]
-        return any_of([*last, *ends, self.tokenizer.end_token])
-
-    @cached_property
-    def _leaves_answers_open(self) -> bool:
-        """As GLM's does, where the model stops by opening the next turn."""
-        after_answer = self._render(_PROBE, _PROBE_MARKS).rpartition(_PROBE_MARKS.end)[2]
-        return not self.special.search(after_answer)
-
-    def _cue(self, turns: Sequence[Turn], marks: _Marks, frame: str) -> str:
-        """The generation prompt: what the template writes to ask for the last turn."""
-        *before, answer = turns
-        if all(turn.role == "tools" for turn in before):
-            return "" if answer.functions else frame
-        last = before[-1] = Turn("assistant", "b") if before[-1].functions else before[-1]
-        kind = last.role, last.content[len(last.content.rstrip()) :]
-        # What follows a system prompt or a tool's result may depend on the row.
-        if kind not in self._cues or last.role in ("system", "tool"):
-            tail = self._render(before, marks, asking=True).rpartition(marks.end)[2]
-            self._cues[kind] = self._split_end(tail)[1] if last.is_answer else tail
-        return self._cues[kind]
-
-    def _render(self, turns: Sequence[Turn], marks: _Marks, asking: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        tools = [self._inert(t.functions, marks) for t in turns if t.role == "tools"]
-        try:
-            (text,), _ = render_jinja_template(
-                [[self._message(turn, marks) for turn in turns if turn.role != "tools"]],
-                tools=tools[0] if tools else None,
-                # The two write a plain chat alike, and the shorter is faster.
-                chat_template=self._own if all(turn.is_plain for turn in turns) else self._full,
-                add_generation_prompt=asking or not turns[-1].is_answer,
-                bos_token=self.tokenizer.start_token or "",
-                eos_token=self.tokenizer.end_token,
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise BadRow(f"the chat template refuses it ({error})") from None
-        return text
-
-    def _message(self, turn: Turn, marks: _Marks) -> dict[str, Any]:
-        fields: dict[str, Any] = dict(turn.extra)
-        if turn.reasoning:
-            fields |= dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning)
-        if turn.functions:
-            *calls, last = turn.functions
-            marked = last["function"] | {"name": last["function"]["name"] + marks.call}
-            fields["tool_calls"] = [*calls, {**last, "function": marked}]
-            fields["content"] = turn.content
-        content = _marked(turn.content, marks)
-        return {"role": turn.role, "content": content, **self._inert(fields, marks)}
-
-    def _inert(self, value: Any, marks: _Marks) -> Any:
-        """Users' text that will be part of the frame, where special tokens are parsed."""
-        if isinstance(value, dict):
-            return {self._inert(key, marks): self._inert(v, marks) for key, v in value.items()}
-        if isinstance(value, list):
-            return [self._inert(item, marks) for item in value]
-        if not isinstance(value, str):
-            return value
-        spellings = self.tokenizer.spelled_as_text
-        return spellings.sub(lambda found: found[0][0] + marks.splitter + found[0][1:], value)
+    def _spelled_end(self, answer: str) -> str | None:
+        last = "".join(self.special.findall(answer.rstrip()[-100:])[-1:])
+        if last and answer.rstrip().endswith(last) and self._is_token(last, last):
+            return last if self.tokenizer.special_ids[last] in self.stop_ids else None
+        return None
 
 
 def template_for(tokenizer: Tokenizer) -> Template:
-    return (ChatTemplate if tokenizer.prompting.format == "chat" else PairTemplate)(tokenizer)
+    is_chat = tokenizer.prompting.format == "chat"
+    return (ChatTemplate if is_chat else TemplatedPairTemplate)(tokenizer)
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
     """Where a model with this tokenizer has been taught to stop. The end token is the last."""
-    is_chat = tokenizer.prompting.format == "chat"
-    ids = template_for(tokenizer).stop_ids if is_chat else tokenizer.base_end_ids
+    ids = template_for(tokenizer).stop_ids
     return [*(each for each in ids if each != tokenizer.end_id), tokenizer.end_id]
-
-
-def _with_fixed_date(source: str) -> str:
-    return _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), source)
-
-
-def _with_loss_if(trained: bool, answer: Sequence[Piece]) -> Sequence[Piece]:
-    if trained:
-        return answer
-    return [Piece(text, "source" if kind == "target" else "frame") for text, kind in answer]
-
-
-def _unused_marks(turns: Sequence[Turn]) -> _Marks:
-    texts = [turn.content for turn in turns]
-    texts += [json.dumps(t, ensure_ascii=False) for t in turns if t.extra or not t.is_plain]
-    unused = (mark for mark in _NONCHARACTERS if not any(mark in text for text in texts))
-    if len(marks := list(itertools.islice(unused, len(_Marks._fields)))) < len(_Marks._fields):
-        raise BadRow("the text is full of Unicode noncharacters")
-    return _Marks(*marks)
-
-
-def _marked(content: str, marks: _Marks) -> str:
-    """The marks go inside any leading and trailing white space, which many templates trim."""
-    start = len(content) - len(content.lstrip())
-    end = max(len(content.rstrip()), start)
-    return content[:start] + marks.start + content[start:end] + marks.end + content[end:]

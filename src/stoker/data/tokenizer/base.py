@@ -48,6 +48,9 @@ class Tokenizer(ABC):
         self.chat_template: str | None = None
         self.named_templates: dict[str, str] = {}  # all that the model came with
         self.prompting = Prompting()
+        # The model came with its chat template, or was tuned under it. A borrowed tokenizer's is idle.
+        self.knows_template = False
+        self.may_drop_characters = False  # Runs of release 0.2 did, and must resume.
         # What the model's maker advises, under the names of Hugging Face's generation_config.json.
         self.sampling_defaults: dict[str, Any] = {}
         self.base_end_ids: list[int] = []  # where the model that it came with stops
@@ -90,7 +93,15 @@ class Tokenizer(ABC):
     def spelled_as_text(self) -> re.Pattern[str]:
         """Finds the special tokens whose spelling in a text does not become the token."""
         ids = self.special_ids
-        return any_of(token for token in ids if ids[token] not in self.encode(token))
+        return any_of(token for token in ids if ids[token] not in self._encode_spelling(token))
+
+    def _encode_spelling(self, token: str) -> list[int]:
+        return self.encode(token)
+
+    @property
+    def serves_chats(self) -> bool:
+        """Whether messages go through the chat template, whatever the latest run trained on."""
+        return self.prompting.format == "chat" or bool(self.chat_template and self.knows_template)
 
     @property
     def pad_id(self) -> int | None:
@@ -154,6 +165,7 @@ class Tokenizer(ABC):
                 "end_ids": self.base_end_ids,
                 "pad_token": self.pad_token,
                 "sampling": self.sampling_defaults,
+                "knows_template": self.knows_template,
             },
         }
         files.write_json(folder / CONFIG_FILE, config | self._save_vocabulary(folder))

@@ -31,6 +31,7 @@ def read_belongings(tokenizer: HuggingFaceTokenizer, source: str) -> None:
     own = _read_config(source, CONFIG_FILE)
     model, generation = (_read_config(source, name) for name in ("config.json", GENERATION_FILE))
     saved = own.get("stoker_generation", {})
+    tokenizer.knows_template = saved.get("knows_template", False)
     tokenizer.own_files = {
         name: path.read_bytes() for name in OWN_FILES if (path := _find(source, name))
     }

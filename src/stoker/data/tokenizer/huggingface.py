@@ -14,7 +14,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from stoker import files, hub
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.data.tokenizer.named_templates import by_name
-from stoker.data.tokenizer.round_trip import garbled
+from stoker.data.tokenizer.round_trip import LostCharacters, garbled
 from stoker.errors import StokerError
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[EOS]", "[SEP]")
@@ -47,14 +47,28 @@ class HuggingFaceTokenizer(Tokenizer):
         self.own_files: dict[str, bytes] = {}  # the same vocabulary, in other programs' formats
 
     def encode(self, text: str) -> list[int]:
+        self._require_kept([text])
         # One text is not worth waking the thread pool for.
         return self.backend.encode(text, add_special_tokens=False).ids
 
+    def _encode_spelling(self, token: str) -> list[int]:
+        return self.backend.encode(token, add_special_tokens=False).ids
+
+    @cached_property
+    def _lost_characters(self) -> LostCharacters:
+        return LostCharacters(self.backend)
+
+    def _require_kept(self, texts: Sequence[str]) -> None:
+        if not self.may_drop_characters:
+            self._lost_characters.require_none(texts)
+
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        self._require_kept(texts)
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
     def encode_inner(self, texts: Sequence[str]) -> list[list[int]]:
+        self._require_kept(texts)
         anchored = [_ANCHOR + text.replace(_ANCHOR, "\N{REPLACEMENT CHARACTER}") for text in texts]
         encodings = self._anchored.encode_batch_fast(anchored, add_special_tokens=False)
         return [encoding.ids[1:] for encoding in encodings]
@@ -62,6 +76,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_continued(self, texts: Sequence[str]) -> list[list[int]]:
         if self._unmarked is None:
             return self.encode_inner(texts)
+        self._require_kept(texts)
         self._unmarked.encode_special_tokens = self.backend.encode_special_tokens
         encodings = self._unmarked.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]

@@ -1,0 +1,412 @@
+"""Any Jinja chat template, used so that an answer is trained after the prompt that serves it.
+
+The prompt is the template's rendering of the earlier turns, with the generation prompt. The answer
+follows, with its reasoning and its end token. Answers share an example for as long as each prompt
+goes on from the text before it; a template that rewrites earlier turns makes several examples.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from stoker.data.column_template import BadRow
+from stoker.data.examples.pieces import Piece, Rendered, Template, with_loss_if
+from stoker.data.examples.probes import WORD, Kwargs, Message, habits_of
+from stoker.data.examples.turns import Turn
+from stoker.data.tokenizer.base import Tokenizer, any_of
+from stoker.errors import StokerError
+
+NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+_THINK, _THINK_END = "<think>", "</think>"
+_REASONING_FIELDS = ("reasoning_content", "thinking")
+_ANSWER_MARK = "zQanswerQz"
+
+
+class _Answer(NamedTuple):
+    body: str
+    end: str
+
+
+class ChatTemplate(Template):
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer)
+        try:
+            self.habits = habits_of(tokenizer)
+            self.habits.form()
+        except BadRow as error:
+            raise StokerError(f"The tokenizer's chat template cannot be used: {error}.") from None
+        self._history_forms: dict[tuple[bool, str], _Answer | None] = {}
+
+    @property
+    def full_source(self) -> str:  # type: ignore[override]
+        return self.habits.full_source
+
+    def needs_full_source(self, turns: Sequence[Turn]) -> bool:
+        habits = self.habits
+        if habits.plain_source is not habits.own_source or any(turn.functions for turn in turns):
+            return True
+        return turns[0].role == "system" and not habits.shows_system
+
+    def is_templated(self, turns: Sequence[Turn]) -> bool:
+        is_one_question = turns[0].role == "user" and all(turn.is_answer for turn in turns[1:2])
+        return is_one_question and len(turns) <= 2 and self.habits.wrote(turns[0].content)
+
+    def thinking_switch(self) -> str | None:
+        return self.habits.thinking_switch
+
+    def _end_tokens(self) -> Sequence[str]:
+        return self.habits.end_tokens
+
+    @cached_property
+    def stop(self) -> re.Pattern[str]:
+        """Finds a token that stops generation."""
+        ids, stop_ids = self.tokenizer.special_ids, self.stop_ids
+        return any_of(token for token in ids if ids[token] in stop_ids and token.strip())
+
+    def without_end(self, answer: str) -> str:
+        """Text that is already templated may spell its own end token."""
+        found = re.search(rf"{self.stop.pattern}\s*\Z", answer)
+        return self.without_end(answer[: found.start()]) if found else answer
+
+    def examples(self, turns: Sequence[Turn]) -> list[Rendered]:
+        if self.is_templated(turns):
+            return [Rendered(turns, self.templated_pieces(turns))]
+        chat = _Chat(self, turns)
+        if pieces := chat.in_one_rendering():
+            return [Rendered(turns, pieces)]
+        return list(chat.examples())
+
+    def pieces(self, turns: Sequence[Turn]) -> list[Piece]:
+        if self.is_templated(turns):
+            return self.templated_pieces(turns)
+        chat = _Chat(self, turns)
+        if not turns[-1].is_answer:
+            return chat.framed(chat.checked_prompt(len(chat.turns)))
+        return chat.in_one_rendering() or next(chat.examples(may_split=False)).pieces
+
+    def templated_pieces(self, turns: Sequence[Turn]) -> list[Piece]:
+        """The prompt as it stands, with one start token, and the answer with one end token."""
+        habits, prompt = self.habits, turns[0].content
+        if habits.start and (habits.writes_start or prompt.startswith(habits.start)):
+            prompt = habits.start + re.sub(f"^({re.escape(habits.start)})+", "", prompt)
+        pieces = [Piece(prompt, "frame")]
+        for answer in turns[1:]:
+            closing = habits.form().closing or habits.end
+            body = answer.content.rstrip().removesuffix(closing)
+            body = self.without_end(answer.content if body == answer.content.rstrip() else body)
+            ending = Piece(body, "target_frame"), Piece(closing, "target_frame")
+            pieces += with_loss_if(answer.trained, ending)
+        return pieces
+
+    def history_form(self, has_system: bool, kwargs: Kwargs) -> _Answer | None:
+        """What surrounds an earlier answer, if plain chats need only one example."""
+        key = has_system, json.dumps(kwargs) if kwargs else ""
+        if key not in self._history_forms:
+            roles = ["system"] * has_system + ["user", "assistant"] * 3
+            turns = [
+                Turn(role, f"{WORD}{n}", template_kwargs=kwargs) for n, role in enumerate(roles)
+            ]
+            first, *others = _Chat(self, turns).examples()
+            trained = [piece.text for piece in first.pieces if piece.kind == "target_frame"]
+            form = _Answer(trained[0].partition(WORD)[0], trained[1])
+            self._history_forms[key] = None if others else form
+        return self._history_forms[key]
+
+
+class _Chat:
+    """One conversation under a template. Turns are numbered without the tools' definitions."""
+
+    def __init__(self, template: ChatTemplate, turns: Sequence[Turn]) -> None:
+        self.template, self.habits = template, template.habits
+        is_adapted = template.needs_full_source(turns)
+        self.source = self.habits.full_source if is_adapted else self.habits.plain_source
+        self.definitions = [turn for turn in turns if turn.role == "tools"]
+        self.turns = [turn for turn in turns if turn.role != "tools"]
+        if not self.turns:
+            raise BadRow("there is no message")
+        self.kwargs = turns[-1].template_kwargs
+        self.form = self.habits.form(self.kwargs)
+        if template.tokenizer.prompting.parse_special_tokens:
+            self.turns = [
+                turn._replace(content=template.without_end(turn.content))
+                if turn.is_answer
+                else turn
+                for turn in self.turns
+            ]
+        self.tools = self.definitions[0].functions if self.definitions else None
+        self.messages = [_message(turn) for turn in self.turns]
+        if any(turn.functions for turn in self.turns) and not self.habits.takes_any_call_id:
+            _renumber_calls(self.messages)
+        self.splitter = ""
+        self._keep_spellings_as_text(turns)
+        last = len(self.turns) - 1
+        self.answers = [at for at, turn in enumerate(self.turns[:-1]) if turn.is_target] + [last]
+
+    def _keep_spellings_as_text(self, turns: Sequence[Turn]) -> None:
+        """A noncharacter goes inside each special token that the row spells, and splits it."""
+        texts = [turn.content for turn in turns]
+        texts += [json.dumps(t[2:], ensure_ascii=False) for t in turns if t.extra or not t.is_plain]
+        text, spellings = "\n".join(texts), self.template.tokenizer.spelled_as_text
+        if not spellings.search(text):
+            return
+        self.splitter = next((mark for mark in NONCHARACTERS if mark not in text), "")
+        if not self.splitter:
+            raise BadRow("the text is full of Unicode noncharacters")
+        self.messages = [
+            split_spellings(message, spellings, self.splitter) | {"role": message["role"]}
+            for message in self.messages
+        ]
+        self.tools = split_spellings(self.tools, spellings, self.splitter)
+
+    def _render(self, messages: Sequence[Message], asking: bool) -> str:
+        return self.habits.render(self.source, messages, asking, self.tools, self.kwargs)
+
+    def framed(self, text: str, has_loss: bool = False) -> list[Piece]:
+        parts = text.split(self.splitter) if self.splitter else [text]
+        return [Piece(part, "target_frame" if has_loss else "frame") for part in parts]
+
+    def _answer_pieces(self, answer: _Answer, at: int) -> list[Piece]:
+        return [piece for text in answer for piece in self.framed(text, self.turns[at].trained)]
+
+    def checked_prompt(self, at: int, unchecked_from: int = 0) -> str:
+        prompt = self._render(self.messages[:at], asking=True)
+        self._require_shown(prompt, unchecked_from, at)
+        return prompt
+
+    def _require_shown(self, prompt: str, start: int, end: int) -> None:
+        for at in range(start, end):
+            message = self.messages[at]
+            text = message["content"].strip()
+            if message["role"] == "assistant" or text in prompt:
+                continue
+            if json.dumps(text, ensure_ascii=False)[1:-1] in prompt:
+                continue
+            # The template may have changed the text, and not left it out.
+            marked = [
+                *self.messages[:at],
+                message | {"content": WORD},
+                *self.messages[at + 1 : end],
+            ]
+            if WORD not in self._render(marked, asking=True):
+                raise BadRow(f"the chat template leaves out a turn of role {message['role']!r}")
+
+    def _plain_text(self, at: int) -> str | None:
+        """An answer's text as the template would write it, if the probes are enough to tell."""
+        text = self.messages[at]["content"]
+        if not self.turns[at].is_plain or _inline_reasoning(text) or text.startswith(_THINK):
+            return None
+        if text == text.strip() or self.form.trims is False:
+            return text
+        return text.strip() if self.form.trims else None
+
+    def in_one_rendering(self) -> list[Piece] | None:
+        """The usual case, at the cost of one rendering: the earlier answers are marked in it."""
+        *earlier, last = self.answers
+        texts = [self._plain_text(at) for at in self.answers]
+        if not earlier or earlier[0] == 0 or None in texts or self.tools:
+            return None
+        history = self.template.history_form(self.turns[0].role == "system", self.kwargs)
+        if history is None or not all(turn.is_plain for turn in self.turns):
+            return None
+        marked = list(self.messages[:last])
+        for at, text in zip(earlier, texts, strict=False):
+            marked[at] = marked[at] | {"content": f"{_ANSWER_MARK}{text}{_ANSWER_MARK}"}
+        prompt = self._render(marked, asking=True)
+        parts = prompt.split(_ANSWER_MARK)
+        if parts[1::2] != texts[:-1] or len(parts) != 2 * len(earlier) + 1:
+            return None
+        self._require_shown(prompt, 0, last)
+        pieces, frame = [], parts[0]
+        for at, text, following in zip(earlier, parts[1::2], parts[2::2], strict=True):
+            if not (
+                frame.endswith(self.form.cue + history.body) and following.startswith(history.end)
+            ):
+                return None
+            pieces += self.framed(frame.removesuffix(history.body))
+            pieces += self._answer_pieces(_Answer(history.body + text, history.end), at)
+            frame = following.removeprefix(history.end)
+        if not frame.endswith(self.form.cue):
+            return None
+        return [*pieces, *self.framed(frame), *self._answer_pieces(self._answer(last, frame), last)]
+
+    def examples(self, may_split: bool = True) -> Iterator[Rendered]:
+        """Without `may_split`, as for one side of a preference pair, the answers are strung together."""
+        served = list(self._served())
+        first, pieces = served[0][0], self.framed(served[0][1])
+        for number, (at, prompt, answer) in enumerate(served[:-1]):
+            next_at, next_prompt, _ = served[number + 1]
+            if kept := self._as_in_history(at, prompt, answer, next_prompt):
+                between = next_prompt[len(prompt) + len(kept.body) + len(kept.end) :]
+                pieces += [*self._answer_pieces(kept, at), *self.framed(between)]
+                continue
+            pieces += self._answer_pieces(answer, at)
+            if may_split:
+                yield Rendered(self._turns_training(first, at), pieces)
+                first, pieces = next_at, self.framed(next_prompt)
+            else:
+                pieces += self.framed(self._between(at, next_at))
+        last, _, answer = served[-1]
+        yield Rendered(
+            self._turns_training(first, last), pieces + self._answer_pieces(answer, last)
+        )
+
+    def _served(self) -> Iterator[tuple[int, str, _Answer]]:
+        """Each trained answer's number, prompt and text."""
+        checked = 0
+        for at in self.answers:
+            try:
+                prompt = self.checked_prompt(at, checked) if at else self._opening()
+                answer = self._answer(at, prompt)
+            except BadRow:
+                is_asked = any(turn.role == "user" for turn in self.turns[:at])
+                if is_asked or at == self.answers[-1]:
+                    raise
+                continue  # This template has no prompt for a greeting, which stays as context.
+            checked = at
+            yield at, prompt, answer
+
+    def _opening(self) -> str:
+        """What precedes an answer that is the first turn. No server asks for one."""
+        if self.turns[0].functions:
+            raise BadRow("a tool call comes before any question")
+        text = self._render([{"role": "assistant", "content": WORD}], asking=False)
+        return text.partition(WORD)[0]
+
+    def _turns_training(self, first: int, last: int) -> list[Turn]:
+        context = [t._replace(trained=False) if t.is_answer else t for t in self.turns[:first]]
+        return [*self.definitions, *context, *self.turns[first : last + 1]]
+
+    def _as_in_history(self, at: int, prompt: str, answer: _Answer, later: str) -> _Answer | None:
+        """The answer as a later prompt has it, if that is fit to train on.
+
+        It may lack an empty block of reasoning, and end in another token that stops generation.
+        """
+        if not later.startswith(prompt):
+            return None
+        history = later[len(prompt) :]
+        for body in answer.body, self.habits.markers.without_empty_block(answer.body):
+            if history.startswith(body + answer.end):
+                return _Answer(body, answer.end)
+            if history.startswith(body) and (end := self.template.stop.match(history, len(body))):
+                return _Answer(body, end[0])
+        return None
+
+    def _between(self, at: int, next_at: int) -> str:
+        """The text from one answer's end token to the start of the next answer."""
+        marked = list(self.messages[:next_at])
+        marked[at] = {"role": "assistant", "content": WORD}
+        after = self._render(marked, asking=True).partition(WORD)[2]
+        end = self.habits.special.match(after) if self.form.closing else None
+        return after[end.end() :] if end else after
+
+    def _answer(self, at: int, prompt: str) -> _Answer:
+        form, markers, message = self.form, self.habits.markers, self.messages[at]
+        plain_end = form.closing or self.habits.end
+        text = self._plain_text(at)
+        if text is not None and prompt.endswith(form.cue):
+            return _Answer(form.lead + text, plain_end)
+        content, is_open = message["content"], markers.are_open(prompt)
+        if at == 0:
+            return _Answer(content if text is None else text, plain_end)
+        if (
+            content.startswith(_THINK) and _THINK_END not in content
+        ):  # begun, for the model to go on
+            return _Answer(content.removeprefix(_THINK).lstrip() if is_open else content, plain_end)
+
+        reasoning, content = _inline_reasoning(content) or ("", content)
+        reasoning = (message.get("reasoning_content") or reasoning).strip()
+        bare = {name: value for name, value in message.items() if name not in _REASONING_FIELDS}
+        bare["content"] = content
+        if markers.are_closed(prompt):  # Thinking is turned off.
+            return self._written(at, prompt, bare)
+        if reasoning:
+            fields = dict.fromkeys(_REASONING_FIELDS, reasoning)
+            # Where the prompt has opened the block, the answer's text must not open another.
+            written = self._written(at, prompt, bare | fields if is_open else message)
+            if written.body.count(reasoning) > content.count(reasoning):
+                return written
+        body, end = self._written(at, prompt, bare if reasoning or is_open else message)
+        if reasoning:
+            opening = "" if is_open else markers.opening
+            body = opening + reasoning + markers.closing + markers.without_empty_block(body)
+        return _Answer(body, end)
+
+    def _written(self, at: int, prompt: str, message: Message) -> _Answer:
+        """What the template writes for an answer that is the last turn."""
+        before = self.messages[:at]
+        whole = self._render([*before, message], asking=False)
+        if whole.startswith(prompt):
+            text = whole[len(prompt) :]
+        else:  # The two are aligned at the end of the turn before.
+            before[-1] = before[-1] | {"content": before[-1]["content"].rstrip() + WORD}
+            cue = self._render(before, asking=True).rpartition(WORD)[2]
+            answered = self._render([*before, message], asking=False).rpartition(WORD)[2]
+            text = self.habits.continuation(cue, answered)
+        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        if any(text.count(name) < names.count(name) for name in names):
+            raise BadRow("the chat template leaves out a tool call")
+        closing = self.form.closing
+        if names and not (closing and closing in text[-len(self.form.tail) :]):
+            closing = self.habits.call_closing(self.kwargs, self.tools) or closing
+        body, found, _ = text.rpartition(closing) if closing else ("", "", "")
+        if found:
+            return _Answer(body, closing)
+        return _Answer(text.removesuffix(self.form.tail), self.habits.end)
+
+
+def _message(turn: Turn) -> Message:
+    message: Message = {"role": turn.role, "content": str(turn.content), **turn.extra}
+    if turn.reasoning:
+        message |= dict.fromkeys(_REASONING_FIELDS, str(turn.reasoning))
+    if turn.functions:
+        message["tool_calls"] = list(turn.functions)
+    return message
+
+
+def _inline_reasoning(content: str) -> tuple[str, str] | None:
+    """The reasoning and the rest, of an answer that begins with its reasoning."""
+    reasoning, found, rest = content.partition(_THINK_END)
+    if not found or _THINK in (reasoning := reasoning.lstrip().removeprefix(_THINK)):
+        return None
+    return reasoning.strip(), rest.lstrip()
+
+
+def reasoning_of(turn: Turn) -> str:
+    return (turn.reasoning or (_inline_reasoning(turn.content) or [""])[0]).strip()
+
+
+def _renumber_calls(messages: Sequence[Message]) -> None:
+    """Gives calls ids of nine letters and digits. A result without an id answers the next call."""
+
+    def fitting(call_id: object) -> str:
+        is_fit = re.fullmatch("[A-Za-z0-9]{9}", text := str(call_id))
+        return text if is_fit else hashlib.sha256(text.encode()).hexdigest()[:9]
+
+    waiting: list[str] = []
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            waiting = [
+                fitting(call.get("id") or (at, number, call)) for number, call in enumerate(calls)
+            ]
+            message["tool_calls"] = [{**c, "id": n} for c, n in zip(calls, waiting, strict=True)]
+        elif message["role"] == "tool":
+            given = fitting(message.get("tool_call_id"))
+            message["tool_call_id"] = given if given in waiting or not waiting else waiting[0]
+            waiting = [call_id for call_id in waiting if call_id != message["tool_call_id"]]
+
+
+def split_spellings(value: Any, spellings: re.Pattern[str], splitter: str) -> Any:
+    """In all the texts of a JSON value."""
+    if isinstance(value, dict):
+        keys, values = (
+            split_spellings(list(x), spellings, splitter) for x in (value, value.values())
+        )
+        return dict(zip(keys, values, strict=True))
+    if isinstance(value, list):
+        return [split_spellings(item, spellings, splitter) for item in value]
+    if not isinstance(value, str):
+        return value
+    return spellings.sub(lambda found: found[0][0] + splitter + found[0][1:], value)
