@@ -99,7 +99,7 @@ def test_keywords_override_a_config_file(corpus, from_file, run):
         ({"data": {"path": []}}, "holds no rows"),
         ({"data": {"path": {"train": []}}}, "one split"),
         ({"data": {"path": [{"text": "a"}, 3]}}, "row 2 is of type int"),
-        ({"data": {"path": [{"text": b"bytes"}]}}, "not text"),
+        ({"data": {"path": [{"text": b"\xff"}]}}, "not text"),
         ({"data": {"path": ["A first text.", "很长" * 500]}}, "A list of strings names files"),
         ({"config": "absent.yaml"}, "absent.yaml: No such file"),
         ({"lang": "fr"}, "lang: expected one of en, zh"),
