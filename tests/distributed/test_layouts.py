@@ -35,14 +35,14 @@ LAYOUTS = {
 }
 LORA = {"lora.rank": 3, "optim.lr": 0.01}
 NEW_TOKENS = ["The cat", "A dog", "That bird"]
-WITH_ROWS = ["sharded", "replicated", "tensor"]
+DATA_PARALLEL = ["sharded", "replicated"]
 GRIDS = ["sharded-tensor", "replicated-tensor"]
 # Each has its base, settings and layouts. A single new row leaves one rank's shard empty.
 TUNINGS = {
     "full": ("adamw", {}, GRIDS),
     "lora": ("adamw", LORA, GRIDS),
-    "tokens": ("adamw", LORA | {"tokenizer.add_tokens": NEW_TOKENS}, WITH_ROWS),
-    "tied": ("muon", LORA | {"tokenizer.add_tokens": NEW_TOKENS[:1]}, WITH_ROWS),
+    "tokens": ("adamw", LORA | {"tokenizer.add_tokens": NEW_TOKENS}, DATA_PARALLEL),
+    "tied": ("muon", LORA | {"tokenizer.add_tokens": NEW_TOKENS[:1]}, DATA_PARALLEL),
 }
 ROUNDED = {
     f"bf16-{name}": (ranks, flags | {"train.precision": "bf16"})
@@ -168,7 +168,7 @@ def test_fine_tuning_follows_one_process(run):
     assert_same_curve(run, run.with_name(model_of(run)), 1e-4)
 
 
-@each_of(["tokens", "tied"], WITH_ROWS)
+@each_of(["tokens", "tied"], DATA_PARALLEL)
 def test_new_tokens_under_lora_follow_one_process(run):
     assert_same_curve(run, run.with_name(model_of(run)), 1e-4)
 

@@ -75,7 +75,7 @@ class Adapters:
         if not name or (found and found.resolve() == here):
             raise StokerError(f"its {ADAPTER_CONFIG} names no other model as the base.")
         if not found and (revision := self.config.get("revision")):
-            return _snapshot(name, revision)
+            return _at_revision(name, revision)
         return str(found or name)
 
     def settings_over(self, base: ModelSettings) -> ModelSettings:
@@ -154,15 +154,23 @@ def _holds_model(source: str) -> bool:
     return bool(hub.file_of(source, "config.json") and weight_files(source))
 
 
-def _snapshot(name: str, revision: str) -> str:
+def _at_revision(name: str, revision: str) -> str:
+    """The hub name itself if it is still at that commit, and otherwise a folder in the cache."""
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
     with reading_model(f"{name} at revision {revision}"):
-        local = hub.local_files_only(name)
-        return snapshot_download(
-            name, revision=revision, allow_patterns=wanted, local_files_only=local
-        )
+        if Path(hub.file_of(name, "config.json") or "").parent.name == revision:
+            return name
+        for weights in "model*.safetensors", "pytorch_model*.bin":
+            folder = snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", weights],
+                local_files_only=hub.local_files_only(name),
+            )
+            if any(Path(folder).glob(weights)):
+                break
+        return folder
 
 
 def _halves(name: str) -> list[str]:
