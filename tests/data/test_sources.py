@@ -77,6 +77,45 @@ def test_articles_are_not_taken_for_splits(tmp_path):
     assert texts(write(tmp_path, {"cats.md": b"a", "test-driven.md": b"b"})) == ["a", "b"]
 
 
+def test_a_folder_of_held_out_files_is_not_trained_on(tmp_path):
+    write(tmp_path, {"cats/test.jsonl": ROW, "cats/validation.jsonl": ROW, "dev/a_dev.jsonl": ROW})
+    for path in "cats", "cats/*.jsonl":
+        with pytest.raises(StokerError, match="only test and validation"):
+            texts(tmp_path / path)
+    for path in "cats/test.jsonl", "cats/test*", "dev":
+        assert texts(tmp_path / path) == ["小猫"]
+    assert len(texts(tmp_path / "cats", reader_version=2)) == 2
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+def test_a_stray_log_hides_nothing_and_a_run_is_listed(tmp_path, pattern):
+    log = b'{"step": 1, "loss": 2.5}\n'
+    files = {"a/1.jsonl": ROW, "b/2.jsonl": ROW, "b/metrics.jsonl": log, "c/metrics.jsonl": ROW}
+    write(tmp_path, files | {"run/metrics.jsonl": log, "run/config.yaml": b"", "run/3.txt": b"a"})
+    found = find_files([str(tmp_path / pattern)], DataSettings())
+    assert names(found.files) == ["1.jsonl", "2.jsonl", "metrics.jsonl"]
+    (left_out,) = found.left_out.values()
+    assert set(left_out) == {tmp_path / "run", tmp_path / "b/metrics.jsonl"}
+    assert texts(tmp_path / pattern, reader_version=2) == ["小猫"]
+
+
+@pytest.mark.parametrize(
+    ("scored", "others"),
+    [
+        ("anatomy.csv software_testing.csv test_taking.csv", ""),
+        ("anatomy.csv driving_test.csv law.csv web_dev.csv", ""),
+        ("law_test.csv test_taking_test.csv", "law_dev.csv test_taking_dev.csv"),
+        ("law/test.csv test_taking/test.csv", "law/dev.csv test_taking/dev.csv"),
+        ("cats_test.csv", "cats.csv dogs.csv"),
+        ("my_test.csv", "train.csv notes.csv"),
+    ],
+)
+def test_a_subject_is_not_taken_for_a_split(tmp_path, scored, others):
+    write(tmp_path, dict.fromkeys(f"{scored} {others}".split(), b""))
+    found = find_files([str(tmp_path)], DataSettings(), "test")
+    assert [str(file.relative_to(tmp_path)) for file in found.files] == scored.split()
+
+
 def test_reader_version_1_reads_every_file_that_it_knew(tmp_path):
     write(tmp_path, {name: DOWNLOAD[name] for name in DOWNLOAD if name != "dataset_infos.json"})
     assert texts(tmp_path, reader_version=1) == ["MIT", "# A card", "test", "valid"]

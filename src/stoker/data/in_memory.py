@@ -54,14 +54,22 @@ def json_lines(rows: Any, setting: str, reader_version: int = 3) -> Iterator[str
                 'a dict, such as {"text": ...}.'
             )
         try:
-            row = to_json(row) if is_current else dict(row)
-            if is_arrow:
-                row = without_padding(_with_features(row, features))
-            yield json.dumps(row, default=version_2.as_json) + "\n"
+            row = without_padding(_with_features(dict(row), features)) if is_arrow else dict(row)
+            yield (_as_line(row) if is_current else version_2.as_line(row)) + "\n"
         except (TypeError, ValueError, RecursionError) as error:
             raise StokerError(f"{setting}: row {number:,} cannot be stored: {error}.") from None
     if not number:
         raise StokerError(f"{setting} holds no rows.")
+
+
+_ENCODER = json.JSONEncoder(default=to_json, allow_nan=False)
+
+
+def _as_line(row: dict[str, Any]) -> str:
+    try:
+        return _ENCODER.encode(row)
+    except (TypeError, ValueError):  # JSON's own encoder is fast, but knows no NaN or odd key.
+        return json.dumps(to_json(row))
 
 
 def _rows_of(frame: Any, setting: str) -> Iterator[dict[str, Any]]:

@@ -186,7 +186,7 @@ def test_named_columns_reach_into_any_row(check, row, source, target, context):
 
 def test_a_prompt_with_no_answer_is_counted(check):
     rows = [{"messages": [user("Q"), answer("A")]}, {"messages": [user("Q")]}]
-    assert check("a.json", rows)[1].places == {"no_answer": ["line 1"]}
+    assert check("a.json", rows)[1].places == {"no_answer": ["row 2"]}
 
 
 def test_an_empty_question_is_counted_wherever_it_is(check):

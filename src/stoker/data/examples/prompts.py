@@ -74,13 +74,12 @@ class PromptShapes(Shapes):
 
     def shape_of(self, values: Mapping[str, Any]) -> shapes.Shape:
         """Every column is read, so the row's empty ones are among its values too."""
-        first, filled = super().shape_of(values), self.filled(values)
-        usual = (each for each in self.columns.choices if each not in self.columns.last_resorts)
-        return (
-            first
-            if first[0] in filled
-            else next((tuple(e) for e in usual if e[0] in filled), first)
-        )
+        first = super().shape_of(values)
+        if holds_something(values[first[0]]) or not self.is_current:
+            return first
+        usual = (shape for shape in self.columns.choices if shape not in self.columns.last_resorts)
+        filled = (shape for shape in usual if holds_something(values.get(shape[0])))
+        return tuple(next(filled, first))
 
     def turns(self, values: Mapping[str, Any], others: Sequence[str]) -> Parsed:
         source = self.shape_of(values)[0]

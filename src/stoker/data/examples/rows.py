@@ -19,7 +19,8 @@ from stoker.data.readers import Columns, Record, is_plain_text, read_records
 from stoker.data.readers.base import from_json_cell
 from stoker.errors import StokerError
 
-ROWS_LOOKED_AT = 1000  # for one that makes a file of pairs one of chats
+# This much is searched for a row that makes chats of pairs.
+FILES_LOOKED_AT, ROWS_LOOKED_AT = 8, 10_000
 
 
 class Row(NamedTuple):
@@ -77,9 +78,9 @@ def detect_format(files: Sequence[Path], data: DataSettings) -> str:
             for record in records:
                 is_empty = False
                 if not record.problem:
-                    formats.add(own := _format_of(record, text, known))
-                    if own == "pairs" and known.is_current and "chat" not in formats:
-                        formats.add(_later_format(records, lambda r: _format_of(r, text, known)))
+                    formats.add(own := _format_of(record, text))
+                    if own == "pairs" and known.is_current and file in tables[:FILES_LOOKED_AT]:
+                        formats.add(_later_format(records, lambda r: _format_of(r, text)))
                     break
                 refuse_unless_skipping(data, file, record.place, record.problem)
     if is_empty:
@@ -102,23 +103,20 @@ def detect_framing(file: Path, known: Shapes) -> dict[str, Any]:
 
 
 def _later_format(records: Iterator[Record], format_of: Callable[[Record], str]) -> str:
-    """One row with a system prompt makes chats of a file's pairs, wherever that row is."""
+    """A table has a column that any row has, such as `system`. So later rows count in JSON too."""
     with contextlib.suppress(StokerError):  # It is reported when the rows are checked.
-        for number, record in enumerate(records):
-            if not record.problem and format_of(record) == "chat":
-                return "chat"
-            if number >= ROWS_LOOKED_AT and not record.values.keys() & shapes.CHAT_EXTRAS:
-                break
+        readable = (row for row in itertools.islice(records, ROWS_LOOKED_AT) if not row.problem)
+        if "chat" in map(format_of, readable):
+            return "chat"
     return "pairs"
 
 
-def _format_of(record: Record, text: Sequence[str], known: Shapes) -> str:
+def _format_of(record: Record, text: Sequence[str]) -> str:
     if record.values.keys() >= set(text):
         return "text"
     of_chats = {"instruction", *(name for (name,) in shapes.CONVERSATIONS), *shapes.CHAT_EXTRAS}
     of_chats |= {shape[0] for shape in transcripts.MOSS_SHAPES}
-    names = known.filled(record.values) | {next(iter(record.values))}
-    return "chat" if _has_turns(record) or names & of_chats else "pairs"
+    return "chat" if _has_turns(record) or record.values.keys() & of_chats else "pairs"
 
 
 def _has_turns(record: Record) -> bool:

@@ -111,6 +111,7 @@ class Shapes:
     def __init__(self, data: DataSettings) -> None:
         self.data, self.is_version_1 = data, data.reader_version == 1
         self.is_current = data.reader_version >= 3
+        self._last: tuple[Shape, Shape] = (), ()
         self.is_named = bool(data.source or data.target)
         source, target = data.source or "source", data.target or "target"
         if source == target:
@@ -151,7 +152,10 @@ class Shapes:
         return {column: "part" for template in templates for column in template.columns}
 
     def shape_of(self, values: Mapping[str, Any]) -> Shape:
-        return tuple(next(each for each in self.columns.choices if values.keys() >= set(each)))
+        if (names := tuple(values)) != self._last[0]:  # Most rows are like the one before.
+            shape = next(shape for shape in self.columns.choices if values.keys() >= set(shape))
+            self._last = names, tuple(shape)
+        return self._last[1]
 
     def turns(self, values: Mapping[str, Any], others: Sequence[str]) -> Parsed:
         """`others` names the row's columns that were not read."""
@@ -185,13 +189,9 @@ class Shapes:
 
     def framing(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The `data.format` that a row of prompts or preferences implies."""
-        has_extras = self.filled(values) & {"instruction", *CHAT_EXTRAS}
+        has_extras = values.keys() & {"instruction", *CHAT_EXTRAS}
         is_chat = has_extras or any(map(self._as_turns, values.values()))
         return {"format": "chat" if is_chat else "pairs"}
-
-    def filled(self, values: Mapping[str, Any]) -> set[str]:
-        """The columns that a row has. A table gives it those of the other rows too, empty."""
-        return {name for name in values if holds_something(values[name]) or not self.is_current}
 
     def _named_pair(self, values: Mapping[str, Any], unused: list[str]) -> list[Turn]:
         has_source = values.keys() >= set(self.source.columns)

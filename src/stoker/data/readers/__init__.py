@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from stoker.data.readers import version_2
 from stoker.data.readers.arrow import read_arrow, read_parquet
 from stoker.data.readers.base import (
     BLOCK_CHARS,
@@ -21,7 +22,6 @@ from stoker.data.readers.base import (
     Record,
     Rows,
     Unreadable,
-    record_of,
 )
 from stoker.data.readers.json_files import read_json, read_jsonl
 from stoker.data.readers.normalising import Normaliser
@@ -118,7 +118,7 @@ def read_records(
             yield from (row for row in rows if isinstance(row, RawRow))
 
     normaliser = Normaliser(columns, reread, format_of(path, reading) in TABLE_FORMATS)
-    make = normaliser.record if reading.reader_version >= 3 else lambda row: record_of(*row[:3])
+    make = normaliser.record if reading.reader_version >= 3 else version_2.record
     with contextlib.closing(_read_rows(path, columns, reading, on_position)) as rows:
         try:
             for row in rows:

@@ -37,7 +37,8 @@ class ColumnUse(NamedTuple):
     is_verbatim: bool = False  # Each is wanted whole, and under the file's own name.
 
 
-class RawRow(NamedTuple):
+@dataclass(slots=True)
+class RawRow:
     """A row as its format has it. `normalising` makes a `Record` of it."""
 
     place: str
@@ -52,10 +53,10 @@ class Record:
 
     place: str
     values: Mapping[str, Any] = field(default_factory=dict)
+    columns: ColumnUse = field(default_factory=ColumnUse)
     problem: str | None = None
     continues: bool = False  # A text file comes in blocks; the next record is more of this one.
     lines: int = 1  # An unclosed quote takes the following lines with it.
-    columns: ColumnUse = field(default_factory=ColumnUse)
     tagged: Mapping[str, Any] | None = None  # the cells with their dates, sets and so on
 
 
@@ -155,7 +156,7 @@ def record_of(
                 if not (may_be_absent and may_be_absent(wanted, name)):
                     return Record(place, problem=f"there is no {wanted!r}: {error.args[0]}")
                 values[wanted] = None
-    return Record(place, values, columns=use)
+    return Record(place, values, use)
 
 
 def from_json_cell(value: Any) -> Any:
@@ -211,7 +212,7 @@ def too_long(line: int) -> Unreadable:
 
 
 def bounded_lines(file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS), ""), 1):
+    for number, line in enumerate(iter(functools.partial(file.readline, MAX_RECORD_CHARS), ""), 1):
         if len(line) >= MAX_RECORD_CHARS:
             raise too_long(number)
         yield line.removeprefix(BOM) if number == 1 else line

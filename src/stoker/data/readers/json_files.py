@@ -65,8 +65,7 @@ def read_jsonl(file: IO[str], columns: Columns) -> Rows:
             value, end = _JSON.raw_decode(line)
             if end < len(line):
                 _JSON.decode(line)  # It raises, and says where.
-            has_tags = line.count("{") > 1 and TAG in line
-            yield _json_record(f"line {number}", value, columns, has_tags)
+            yield _json_record(f"line {number}", value, columns, TAG in line)
         except (ValueError, ArithmeticError, RecursionError) as error:
             yield Record(f"line {number}", problem=_json_problem(error))
 

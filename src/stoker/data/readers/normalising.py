@@ -24,7 +24,7 @@ from stoker.data.readers.literals import Abridged, parse_literal
 from stoker.data.readers.padding import is_padded, is_whole_float, without_padding
 from stoker.data.readers.python_values import to_json, untagged
 
-_PYTHON_MESSAGES = re.compile(r"\[?\{'.*'(?:role|from)': '", re.DOTALL)
+_PYTHON_MESSAGES = re.compile(r"\[?\{(?:'.*?)?'(?:role|from)': '", re.DOTALL)
 _JSON_OBJECTS = re.compile(r'[\s\[]*\{\s*"')
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d*)\.0")
 ABRIDGED = (
@@ -62,36 +62,36 @@ class Normaliser:
         self._verdicts: dict[tuple[str, str], bool] = {}
 
     def record(self, row: RawRow) -> Record:
+        cells, use = row.cells, row.use
+        for name in use.required:
+            if not cells[name] and cells[name] in (None, ""):
+                use = self.columns.find_filled(cells) or use
+                break
+        values, is_ready = {}, use.is_verbatim and not (row.has_tags or self._is_table)
+        for name, _ in use.holds:
+            value = values[name] = cells[name]
+            if type(value) is not str or value[:1] in "[{":
+                is_ready = is_ready and type(value) is list and not is_padded(value)
+        if is_ready:  # Nearly every row is ordinary text, or messages.
+            return Record(row.place, values, use)
         try:
-            return self._record(*row)
+            return self._decoded(row, use)
         except Abridged:
             return Record(row.place, problem=ABRIDGED)
         except RecursionError:
             return Record(row.place, problem="the JSON is nested too deeply")
 
-    def _record(
-        self, place: str, cells: Mapping[str, Any], use: ColumnUse, has_tags: bool
-    ) -> Record:
-        for name in use.required:
-            if not cells[name] and cells[name] in (None, ""):
-                use = self.columns.find_filled(cells) or use
-                break
-        values, has_lists = {}, False
+    def _decoded(self, row: RawRow, use: ColumnUse) -> Record:
+        values, has_tags, has_padding = {}, row.has_tags, False
         for name, holds in use.holds:
-            value = cells[name]
-            # Nearly every cell is ordinary text, and is passed on at once.
-            if type(value) is not str or value[:1] in "[{" or self._is_table:
-                value = self._value(name, holds, value)
-                if isinstance(value, list | dict):
-                    has_lists = True
-                    has_tags = has_tags or value is not cells[name]
-            values[name] = value
-        if has_lists and is_padded(values):
+            value = values[name] = self._value(name, holds, row.cells[name])
+            if isinstance(value, list | dict):
+                has_tags = has_tags or value is not row.cells[name]  # A printed date is one.
+                has_padding = has_padding or is_padded(value)
+        if has_padding:
             values = without_padding(values)
-        if use.is_verbatim and not has_tags:
-            return Record(place, values, columns=use)
         plain = {name: untagged(value) for name, value in values.items()} if has_tags else values
-        record = record_of(place, plain, use, self._is_in_some_row)
+        record = record_of(row.place, plain, use, self._is_in_some_row)
         record.tagged = values if has_tags else None
         return record
 

@@ -22,20 +22,17 @@ class Verbatim:
     value: Any
 
 
-def is_padded(row: Mapping[str, Any]) -> bool:
+def is_padded(cell: Any) -> bool:
     """Whether a row in any container once passed through Arrow, as `Dataset.to_json`'s did.
 
     It shows in nulls that nobody writes: a question's tool calls, or a parameter's definition.
     """
-    for value in row.values():
-        if type(value) is not list or not value or type(first := value[0]) is not dict:
-            continue
-        if ("tool_calls" in first or "function_call" in first) and _has_null_calls(value):
-            return True
-        are_tools = "function" in first or "parameters" in first
-        if are_tools and any(None in _properties(tool).values() for tool in value):
-            return True
-    return False
+    if type(cell) is not list or not cell or type(first := cell[0]) is not dict:
+        return False
+    if "tool_calls" in first or "function_call" in first:
+        return _has_null_calls(cell)
+    are_tools = "function" in first or "parameters" in first
+    return are_tools and any(None in _properties(tool).values() for tool in cell)
 
 
 def _has_null_calls(messages: Sequence[Any]) -> bool:
