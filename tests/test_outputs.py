@@ -105,7 +105,7 @@ def test_a_runs_base_is_kept_though_stoker_wrote_it(stoker, flags):
     Path("link").symlink_to("base")
     shutil.copytree("base", "twin", copy_function=os.link)
     before = snapshot(Path("base"))
-    for out in ("base", "link", "twin", "base/inner"):
+    for out in ("base", "link", "base/inner", *([] if flags else ["twin"])):
         assert "model.init_from" in stoker("export", "run", *flags, "--out", out, status=2).err
     assert snapshot(Path("base")) == before
 

@@ -89,7 +89,7 @@ def _harm_to_inputs(out: Path, target: Path, kind: Kind, inputs: Inputs) -> str 
         source = place.resolve()
         if source == target:
             return f"{out} is part of {label}, and would be overwritten."
-        if source.is_relative_to(target):
+        if kind.is_folder and source.is_relative_to(target):
             return f"{out} holds {place}, which is part of {label}."
         if target.is_relative_to(source) and not (kind.is_passed_over or is_run(source)):
             return f"{out} is inside {place}, and would become part of {label}."
