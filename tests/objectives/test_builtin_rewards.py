@@ -40,6 +40,7 @@ def no_library(monkeypatch):
         ("50%", "0.5", "0.5%"),
         ("2", r"\boxed{x = 2}", r"\boxed{x=1, y=2}"),
         ("2", "It takes 2 hours", r"We get \sqrt{2}."),
+        ("18", "It costs 5$, and in all 18$.", "We meet at 4:18"),
         ("4", "**4**", "The point is (3, 4)."),
         ("1250,5", "1250.5", "5"),
         ("1.250,50 €", r"\boxed{1250,5}", "50"),

@@ -12,10 +12,10 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[(),]|\\quad|\\text|[{}]|and|or|或|�
 _HASHES = re.compile(r"####(?=\s*(?:[-$€£¥.(\[]*[\d\\]|[$(\[]))|####(?=\s*\S+\s*\Z)")
 _ANNOUNCED = re.compile(r"(?:answer(?: is:?|:)|答案(?:[是为]:?|:))\s*(.+)\s*\Z", re.IGNORECASE)
 
-# A `$` that follows a space or precedes a digit closes nothing: those are prices.
+# Prices are no LaTeX: a `$` opens nothing after a digit, and closes nothing before one.
 _LATEX = (
     r"\$\$(?s:(?P<display>.+?))\$\$|\\\[(?s:(?P<bracketed>.+?))\\\]|\\\((?P<round>.+?)\\\)"
-    r"|(?<!\\)\$(?P<inline>(?! )(?:\\.|[^$\\\n])+(?<! )|(?!\d)(?:\\.|[^$\\\n])+)\$(?!\d)"
+    r"|(?<![\\\d])\$(?P<inline>(?! )(?:\\.|[^$\\\n])+(?<! )|(?!\d)(?:\\.|[^$\\\n])+)\$(?!\d)"
 )
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}|\([^()\n]*\)"
 _OPERAND = (
@@ -23,10 +23,9 @@ _OPERAND = (
     r"|(?<![A-Za-z])[A-Za-z](?![A-Za-z])|\{[-\w]+\}"
     r"|[(\[][-+\d\w.]+(?:(?:, ?| ?[-+] ?)[-\w.]+)+[)\]])"
 )
+_JOINER = r" ?[-+*/^×÷] ?|:(?=\d\d?(?!\d))|,(?=\d)"  # an operator, or the sign of a time or a list
 # A minus after a word is a hyphen.
-_FORMULA = (
-    rf"(?:(?<![A-Za-z0-9)])-)?(?>{_OPERAND})(?:(?: ?[-+*/^×÷] ?|:|,(?=\d))?-?(?>{_OPERAND}))*%?"
-)
+_FORMULA = rf"(?:(?<![A-Za-z0-9)])-)?(?>{_OPERAND})(?:(?:{_JOINER})?-?(?>{_OPERAND}))*%?"
 _FORMULAS = re.compile(f"{_LATEX}|{_FORMULA}")
 _LATEX_SPANS = re.compile(_LATEX)
 _COMMANDS = re.compile(
