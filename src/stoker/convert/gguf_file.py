@@ -99,7 +99,7 @@ def _note_limits(architecture: str, split: str | None, has_go_template: bool) ->
         console.note(
             tr(
                 "The Modelfile has no TEMPLATE, since this chat template moves or rewrites earlier "
-                "turns. llama.cpp runs the template itself; for Ollama, add that of the base model.",
+                "turns. llama.cpp runs the template itself; for Ollama, add the base model's.",
                 "这个对话模板会移动或改写之前的轮次，因此 Modelfile 中没有 TEMPLATE。"
                 "llama.cpp 会直接运行原模板；使用 Ollama 时请补上基座模型的 TEMPLATE。",
             )

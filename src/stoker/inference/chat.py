@@ -38,7 +38,7 @@ class Chat:
         )
         if shortened:
             console.note(
-                f"The model sees only {len(prompt):,} tokens of the conversation; /clear starts anew."
+                f"The model sees only {len(prompt):,} tokens of this chat; /clear starts anew."
             )
         text, is_whole = "", False
         try:

@@ -146,17 +146,17 @@ def test_a_long_conversation_loses_whole_exchanges(check, tokenizer, policy, ans
 @given(
     st.lists(st.text(min_size=1, max_size=30), min_size=2, max_size=6),
     st.integers(2, 120),
-    st.booleans(),
+    st.sampled_from(["cut_middle", "cut_end", "cut_start"]),
 )
-def test_shortening_fits_and_keeps_answers_whole(tokenizer, texts, most, cut_start):
+def test_shortening_fits_and_keeps_answers_whole(tokenizer, texts, most, cut):
     set_prompt_format(tokenizer, DataSettings(format="chat"))
     turns = [
         Turn(("user", "assistant")[n % 2], t) for n, t in enumerate(texts[: len(texts) // 2 * 2])
     ]
-    encoded, lost = Encoder(template_for(tokenizer)).shortened(turns, most, cut_start)
+    encoded, lost = Encoder(template_for(tokenizer)).shortened(turns, most, cut)
     if encoded is not None:
         answers = [turn.content + END for turn in turns[1::2]]
-        kept = answers[lost:] if cut_start else answers[: len(answers) - lost]
+        kept = answers[lost:] if cut == "cut_start" else answers[: len(answers) - lost]
         assert len(encoded.ids) <= most
         assert tokenizer.decode(encoded.ids[encoded.loss_mask].tolist()) == "".join(kept)
 

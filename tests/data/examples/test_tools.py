@@ -93,7 +93,7 @@ each_template = pytest.mark.parametrize(
 
 @each_template
 def test_calls_are_trained_and_results_are_not(encode, template):
-    chat = messages(reasoning_content="Hm")
+    chat = messages() if template == LLAMA3_STYLE else messages(reasoning_content="Hm")
     ids, mask, theirs = encode(template, {"messages": chat, "tools": TOOLS})
     expected = theirs.apply_chat_template(chat, tools=TOOLS)["input_ids"]
     assert ids.tolist() == expected[: len(ids)]
@@ -200,7 +200,7 @@ def test_what_a_template_omits_is_counted(check, tokenizer):
     rows = [
         {"messages": messages(**more)} for more in ({}, {"thinking": "Hm"}, {"content": "Wait"})
     ]
-    assert check("a.json", rows)[1].counts == {"lost_reasoning": 1, "lost_text": 1}
+    assert check("a.json", rows)[1].counts == {"split": 1, "lost_text": 1}
 
 
 def test_a_call_that_the_template_leaves_out_is_refused(encode):
@@ -210,17 +210,17 @@ def test_a_call_that_the_template_leaves_out_is_refused(encode):
         encode(LLAMA3_STYLE, row)
 
 
-OPEN_ENDED = ("glm4moe", "glm4_7")  # They write no token after the last answer.
+OPEN_ENDED = ("glm4moe",)  # It writes no token after the last answer.
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        *("qwen3", "qwen3_instruct_2507", "qwen3_5_nothink", "qwen3_coder", "qwen2_5"),
-        *("llama3_1", "llama3_2", "gptoss", "olmo3_instruct", *OPEN_ENDED),
+        *("qwen3", "qwen3_instruct_2507", "qwen3_coder", "qwen2_5"),
+        *("llama3_1", "llama3_2", *OPEN_ENDED),
     ],
 )
-def test_the_templates_of_real_models(encode, tokenizer, name):
+def test_real_templates_that_keep_earlier_turns(encode, tokenizer, name):
     if (trl := importlib.util.find_spec("trl")) is None:
         pytest.skip("TRL, which ships the templates, is not installed")
     source = Path(trl.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
@@ -229,7 +229,7 @@ def test_the_templates_of_real_models(encode, tokenizer, name):
     tokenizer.backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tools = [{"type": "function", "function": FUNCTION | {"description": "Looks up"}}]
     question, call, result, answer = messages()
-    count = 1 if name.startswith(("llama", "gptoss")) else 2
+    count = 1 if name.startswith("llama") else 2
     call["tool_calls"] *= count
     chat = [question, call, *[result] * count, answer, question, answer]
     ids, mask, theirs = encode(source, {"messages": chat, "tools": tools})

@@ -41,6 +41,7 @@ FATES = {
     "unanswered": Text("kept, without an unanswered last turn", "保留：去掉了没有回答的最后一轮"),
     "templated": Text("kept as they are: already templated", "原样保留：已套用模板"),
     "split": Text("split: the template rewrites earlier turns", "已拆分：模板会改写之前的轮次"),
+    "strung": Text("kept whole, though the template rewrites turns", "整体保留：模板会改写轮次"),
     "greeting": Text("kept, with the opening answer as context", "保留：开场白只作为上下文"),
     "lost_reasoning": Text("kept, but the template omits reasoning", "保留：模板略去了思考过程"),
     "lost_text": Text(
@@ -199,6 +200,9 @@ class ExampleBuilder:
         clipped, is_vast = self._clipped(turns)
         pieces = self.encoder.template.pieces(clipped)
         self._account_for(row, clipped, pieces)
+        is_several = turns is row.turns and turns[-1].is_target and _targets(turns) > 1
+        if is_several and len(self.encoder.template.examples(clipped)) > 1:
+            self.tally.add("strung", self.place(row))
         return pieces, is_vast
 
     def _account_for(self, row: Row, turns: Sequence[Turn], pieces: Sequence[Piece]) -> None:

@@ -5,7 +5,9 @@ follows, with its reasoning and its end token. Answers share an example for as l
 goes on from the text before it; a template that rewrites earlier turns makes several examples.
 """
 
+import contextlib
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple
 
 from stoker.data.column_template import BadRow
 from stoker.data.examples.pieces import Piece, Rendered, Template, with_loss_if
-from stoker.data.examples.probes import WORD, Kwargs, Message, habits_of
+from stoker.data.examples.probes import WORD, Kwargs, Message, habits_of, long_chat
 from stoker.data.examples.turns import Turn
 from stoker.data.tokenizer.base import Tokenizer, any_of
 from stoker.errors import StokerError
@@ -38,7 +40,7 @@ class ChatTemplate(Template):
             self.habits.form()
         except BadRow as error:
             raise StokerError(f"The tokenizer's chat template cannot be used: {error}.") from None
-        self._history_forms: dict[tuple[bool, str], _Answer | None] = {}
+        self._history_leads: dict[str, str | None] = {}
 
     @property
     def full_source(self) -> str:  # type: ignore[override]
@@ -74,18 +76,15 @@ class ChatTemplate(Template):
     def examples(self, turns: Sequence[Turn]) -> list[Rendered]:
         if self.is_templated(turns):
             return [Rendered(turns, self.templated_pieces(turns))]
-        chat = _Chat(self, turns)
-        if pieces := chat.in_one_rendering():
-            return [Rendered(turns, pieces)]
-        return list(chat.examples())
+        return list(_Chat(self, turns).examples())
 
     def pieces(self, turns: Sequence[Turn]) -> list[Piece]:
         if self.is_templated(turns):
             return self.templated_pieces(turns)
         chat = _Chat(self, turns)
         if not turns[-1].is_answer:
-            return chat.framed(chat.checked_prompt(len(chat.turns)))
-        return chat.in_one_rendering() or next(chat.examples(may_split=False)).pieces
+            return chat.framed(chat.next_prompt())
+        return next(chat.examples(may_split=False)).pieces
 
     def templated_pieces(self, turns: Sequence[Turn]) -> list[Piece]:
         """The prompt as it stands, with one start token, and the answer with one end token."""
@@ -101,19 +100,17 @@ class ChatTemplate(Template):
             pieces += with_loss_if(answer.trained, ending)
         return pieces
 
-    def history_form(self, has_system: bool, kwargs: Kwargs) -> _Answer | None:
-        """What surrounds an earlier answer, if plain chats need only one example."""
-        key = has_system, json.dumps(kwargs) if kwargs else ""
-        if key not in self._history_forms:
-            roles = ["system"] * has_system + ["user", "assistant"] * 3
-            turns = [
-                Turn(role, f"{WORD}{n}", template_kwargs=kwargs) for n, role in enumerate(roles)
-            ]
-            first, *others = _Chat(self, turns).examples()
-            trained = [piece.text for piece in first.pieces if piece.kind == "target_frame"]
-            form = _Answer(trained[0].partition(WORD)[0], trained[1])
-            self._history_forms[key] = None if others else form
-        return self._history_forms[key]
+    def history_lead(self, has_system: bool, has_tools: bool, kwargs: Kwargs) -> str | None:
+        """What follows the cue in an earlier answer; None if the template rewrites such chats."""
+        key = json.dumps([has_system, has_tools, kwargs])
+        if key not in self._history_leads:
+            self._history_leads[key] = None
+            with contextlib.suppress(BadRow):
+                probe = long_chat(has_system, has_tools, kwargs)
+                first, *others = _Chat(self, probe).examples()
+                answer = next(piece.text for piece in first.pieces if piece.kind == "target_frame")
+                self._history_leads[key] = None if others else answer.partition(WORD)[0]
+        return self._history_leads[key]
 
 
 class _Chat:
@@ -138,7 +135,8 @@ class _Chat:
             ]
         self.tools = self.definitions[0].functions if self.definitions else None
         self.messages = [_message(turn) for turn in self.turns]
-        if any(turn.functions for turn in self.turns) and not self.habits.takes_any_call_id:
+        self.has_tools = any(turn.functions for turn in turns)
+        if self.has_tools and not self.habits.takes_any_call_id:
             _renumber_calls(self.messages)
         self.splitter = ""
         self._keep_spellings_as_text(turns)
@@ -171,9 +169,13 @@ class _Chat:
     def _answer_pieces(self, answer: _Answer, at: int) -> list[Piece]:
         return [piece for text in answer for piece in self.framed(text, self.turns[at].trained)]
 
-    def checked_prompt(self, at: int, unchecked_from: int = 0) -> str:
-        prompt = self._render(self.messages[:at], asking=True)
-        self._require_shown(prompt, unchecked_from, at)
+    def _prompt(self, at: int) -> str:
+        return self._render(self.messages[:at], asking=True)
+
+    def next_prompt(self) -> str:
+        """For the answer that is to follow the last turn."""
+        prompt = self._prompt(len(self.turns))
+        self._require_shown(prompt, 0, len(self.turns))
         return prompt
 
     def _require_shown(self, prompt: str, start: int, end: int) -> None:
@@ -202,38 +204,29 @@ class _Chat:
             return text
         return text.strip() if self.form.trims else None
 
-    def in_one_rendering(self) -> list[Piece] | None:
-        """The usual case, at the cost of one rendering: the earlier answers are marked in it."""
+    def _prompts_in_one_rendering(self) -> dict[int, str]:
+        """By answer. Under most templates the last prompt holds the others, and marks find them."""
         *earlier, last = self.answers
-        texts = [self._plain_text(at) for at in self.answers]
-        if not earlier or earlier[0] == 0 or None in texts or self.tools:
-            return None
-        history = self.template.history_form(self.turns[0].role == "system", self.kwargs)
-        if history is None or not all(turn.is_plain for turn in self.turns):
-            return None
+        texts = {at: text for at in earlier if at and (text := self._plain_text(at))}
+        if not texts or any(reasoning_of(turn) for turn in self.turns if turn.is_answer):
+            return {}
+        has_system = self.turns[0].role == "system"
+        lead = self.template.history_lead(has_system, self.has_tools, self.kwargs)
+        if lead is None:
+            return {}
         marked = list(self.messages[:last])
-        for at, text in zip(earlier, texts, strict=False):
-            marked[at] = marked[at] | {"content": f"{_ANSWER_MARK}{text}{_ANSWER_MARK}"}
-        prompt = self._render(marked, asking=True)
-        parts = prompt.split(_ANSWER_MARK)
-        if parts[1::2] != texts[:-1] or len(parts) != 2 * len(earlier) + 1:
-            return None
-        self._require_shown(prompt, 0, last)
-        pieces, frame = [], parts[0]
-        for at, text, following in zip(earlier, parts[1::2], parts[2::2], strict=True):
-            if not (
-                frame.endswith(self.form.cue + history.body) and following.startswith(history.end)
-            ):
-                return None
-            pieces += self.framed(frame.removesuffix(history.body))
-            pieces += self._answer_pieces(_Answer(history.body + text, history.end), at)
-            frame = following.removeprefix(history.end)
-        if not frame.endswith(self.form.cue):
-            return None
-        return [*pieces, *self.framed(frame), *self._answer_pieces(self._answer(last, frame), last)]
+        for at, text in texts.items():
+            marked[at] = marked[at] | {"content": _ANSWER_MARK + text}
+        *parts, rest = self._render(marked, asking=True).split(_ANSWER_MARK)
+        if len(parts) != len(texts) or not rest.endswith(self.form.cue):
+            return {}
+        starts = zip(texts, itertools.accumulate(parts), strict=True)
+        cue = self.form.cue + lead
+        prompts = {at: text.removesuffix(lead) for at, text in starts if text.endswith(cue)}
+        return prompts | {last: "".join([*parts, rest])}
 
     def examples(self, may_split: bool = True) -> Iterator[Rendered]:
-        """Without `may_split`, as for one side of a preference pair, the answers are strung together."""
+        """Without `may_split`, as for a side of a preference pair, answers are strung together."""
         served = list(self._served())
         first, pieces = served[0][0], self.framed(served[0][1])
         for number, (at, prompt, answer) in enumerate(served[:-1]):
@@ -255,10 +248,11 @@ class _Chat:
 
     def _served(self) -> Iterator[tuple[int, str, _Answer]]:
         """Each trained answer's number, prompt and text."""
-        checked = 0
+        checked, known = 0, self._prompts_in_one_rendering()
         for at in self.answers:
             try:
-                prompt = self.checked_prompt(at, checked) if at else self._opening()
+                prompt = known.get(at) or (self._prompt(at) if at else self._opening())
+                self._require_shown(prompt, checked, at)
                 answer = self._answer(at, prompt)
             except BadRow:
                 is_asked = any(turn.role == "user" for turn in self.turns[:at])

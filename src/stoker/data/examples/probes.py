@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 from stoker.data.column_template import BadRow
 from stoker.data.examples import default_templates as adapters
+from stoker.data.examples.turns import Turn, read_turns
 from stoker.data.tokenizer.base import Tokenizer, any_of
 
 Message = dict[str, Any]
 Kwargs = Mapping[str, Any]
+NO_KWARGS: Kwargs = {}
 
 # Some templates print today's date, and a run must resume on the same tokens tomorrow.
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
@@ -43,6 +45,16 @@ def _call_and_result(call_id: str = "abcdefghi") -> list[Message]:
         {"role": "assistant", "content": "", "tool_calls": calls},
         {"role": "tool", "content": _RESULT, "name": _NAME, "tool_call_id": call_id},
     ]
+
+
+def long_chat(has_system: bool, has_tools: bool, kwargs: Kwargs) -> list[Turn]:
+    """Long enough to show whether a template rewrites earlier turns."""
+    exchange = [Turn("user", _ASKED), Turn("assistant", WORD)]
+    turns = [*[Turn("system", _RULE)] * has_system, *exchange * 3]
+    if has_tools:
+        calling = read_turns([_QUESTION, *_call_and_result(), _ANSWER], [])
+        turns = [Turn("tools", "", _TOOLS), *turns, *calling, *exchange]
+    return [turn._replace(template_kwargs=kwargs) for turn in turns]
 
 
 class Markers(NamedTuple):
@@ -96,7 +108,7 @@ class Habits:
         messages: Sequence[Message],
         asking: bool,
         tools: Sequence[Any] | None = None,
-        kwargs: Kwargs = {},
+        kwargs: Kwargs = NO_KWARGS,
     ) -> str:
         """As `apply_chat_template` does, but on a fixed date, and without copying the messages."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -168,7 +180,7 @@ class Habits:
                 return name
         return None
 
-    def form(self, kwargs: Kwargs = {}) -> AnswerForm:
+    def form(self, kwargs: Kwargs = NO_KWARGS) -> AnswerForm:
         key = json.dumps(kwargs) if kwargs else ""
         if key not in self._forms:
             if len(self._forms) > 100:  # A column may give every row other variables.
@@ -225,7 +237,7 @@ class Habits:
         only_tokens = not self.special.sub("", tail).strip()
         return tail[: tokens[-1 if only_tokens and shared == tokens else 0].end()]
 
-    def call_closing(self, kwargs: Kwargs = {}, tools: Sequence[Any] | None = _TOOLS) -> str:
+    def call_closing(self, kwargs: Kwargs = NO_KWARGS, tools: Sequence[Any] | None = _TOOLS) -> str:
         """The token after a call, if it is not an answer's: Llama's `<|eom_id|>`, for one."""
         closing = self.form(kwargs).closing
         text = self._tried([_QUESTION, _call_and_result()[0]], False, tools=tools, kwargs=kwargs)

@@ -48,7 +48,7 @@ class Tokenizer(ABC):
         self.chat_template: str | None = None
         self.named_templates: dict[str, str] = {}  # all that the model came with
         self.prompting = Prompting()
-        # The model came with its chat template, or was tuned under it. A borrowed tokenizer's is idle.
+        # The model came with its chat template or was tuned under it, and did not just borrow it.
         self.knows_template = False
         self.may_drop_characters = False  # Runs of release 0.2 did, and must resume.
         # What the model's maker advises, under the names of Hugging Face's generation_config.json.
