@@ -193,8 +193,14 @@ def test_a_function_is_known_by_its_code_and_constants():
     from stoker.trainer.reward_code import reward_fingerprint
 
     def made(level):
-        calls = []
-        return lambda completions: calls.append(1) or [level for _ in completions]
+        calls = 0
+
+        def reward(completions):
+            nonlocal calls
+            calls += 1
+            return [level for _ in completions]
+
+        return reward
 
     called = made(1)
     called([])

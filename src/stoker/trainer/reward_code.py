@@ -1,6 +1,8 @@
 """The code of a run's rewards: it runs only if the command names it, and a change is noticed."""
 
 import ast
+import contextlib
+import dis
 import functools
 import hashlib
 import inspect
@@ -106,13 +108,17 @@ def _parts(value: Any) -> Sequence[Any]:
     if not inspect.isfunction(value):
         methods = vars(type(value)).values() if callable(value) else ()
         return [method for method in methods if inspect.isfunction(method)]
-    named = [value.__globals__.get(name) for name in _names(value.__code__)]
-    own = [
-        each for each in named if getattr(each, "__module__", value.__module__) == value.__module__
-    ]
-    captured = inspect.getclosurevars(value).nonlocals.values()
+    code, module = value.__code__, value.__module__
+    used = {name: value.__globals__.get(name) for name in _names(code)}
+    used = {k: v for k, v in used.items() if getattr(v, "__module__", module) == module}
+    for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            used[name] = cell.cell_contents
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):  # a counter, and no constant
+            used.pop(instruction.argval, None)
     defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
-    return value.__code__, *defaults, *own, *captured
+    return code, *defaults, *used.values()
 
 
 def _names(code: CodeType) -> Iterator[str]:
