@@ -1,5 +1,6 @@
 """Cutting the texts of turns, so that the long one gives way and a question stays whole."""
 
+import re
 from collections.abc import Sequence
 
 from stoker.data.examples.turns import Turn
@@ -72,7 +73,11 @@ class Sources:
 
 
 def _ends(text: str, head: int, tail: int) -> str:
-    return text[:head] + text[max(len(text) - tail, head) :]
+    start, end = text[:head], text[max(len(text) - tail, head) :]
+    if start and end:  # Halves of two words or numbers would join into a new one.
+        start = re.sub(r"(?<=\S) [A-Za-z0-9]{0,20}\Z", "", start)
+        end = re.sub(r"\A[A-Za-z0-9]{1,20}(?= )", "", end)
+    return start + end
 
 
 def level(lengths: Sequence[int], room: int) -> int:
