@@ -15,7 +15,10 @@ def model_inputs(source: str) -> dict[str, list[str]]:
     inputs, bases = {"the model": [source]}, [path]
     if run.exists():
         named = inputs_of(run.settings().flat())
-        named["model.init_from"] = [*named.get("model.init_from", []), run.origin().get("source")]
+        named["model.init_from"] = [
+            *named.get("model.init_from", []),
+            run.origin().get("source", ""),
+        ]
         for name, paths in named.items():
             inputs[f"the run's {name}"] = [run.locate(each) for each in paths if each]
         bases = [Path(each) for each in inputs["the run's model.init_from"]]

@@ -21,7 +21,7 @@ _SAMPLED_BYTES = 1 << 20
 
 def pin(trained: Trained) -> Pin:
     """What `data.json` records of a run's base."""
-    record = {"version": PIN_VERSION, "fingerprint": _fingerprint(trained)}
+    record: Pin = {"version": PIN_VERSION, "fingerprint": _fingerprint(trained)}
     if trained.checkpoint:
         return record | {"source": str(trained.checkpoint.path.resolve())}
     source, folder = trained.adapters or trained.location, _folder_of(trained)

@@ -35,7 +35,9 @@ def require_named_rewards(given: Mapping[str, Any], run: RunFolder) -> None:
 def reward_fingerprint(rewards: Sequence[str], functions: Sequence[Callable[..., Any]]) -> str:
     """Of the rewards' files and of the functions passed in Python. Comments do not count."""
     paths = [Path(file).expanduser() for reward in rewards if (file := reward_file(reward))]
-    parts = [text for path in paths for text in _sources(path, path.resolve().parent, set())]
+    parts: list[object] = [
+        text for path in paths for text in _sources(path, path.resolve().parent, set())
+    ]
     parts += [part for function in functions for part in _described(function, set())]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
