@@ -187,13 +187,16 @@ def test_a_tokenizer_that_garbles_text_is_refused(tmp_path, part, value, back):
 
 
 @pytest.mark.parametrize("unknown", ["?", None])
-def test_a_small_alphabet_is_not_refused(tmp_path, capsys, unknown):
+def test_a_small_alphabet_is_not_refused(tmp_path, unknown):
     vocabulary = {each: n for n, each in enumerate(["</s>", *"Helowrd thcasiv?"])}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], unk_token=unknown))
     backend.decoder = decoders.Fuse()
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert open_tokenizer(tmp_path / "tokenizer.json").encode("He") == [1, 2]
-    assert ("drops characters" in capsys.readouterr().err) == (unknown is None)
+    tokenizer = open_tokenizer(tmp_path / "tokenizer.json")
+    assert tokenizer.encode("He") == [1, 2]
+    if unknown is None:
+        with pytest.raises(StokerError, match="would drop z"):
+            tokenizer.encode("Hez")
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), slow("fp16", torch.float16)])
