@@ -121,6 +121,7 @@ def test_choices_that_are_numbers_are_still_choices(check):
     "content",
     [
         '"Sky,\nby day?",red,blue,green,B\nGrass?,green,red,blue,A\n',
+        "Colours\r\nSky?;red;blue;green;B;\r\n \r\nGrass?;green;red;blue;A;\r\n",
         "question,choice0,choice1,choice2,label\nSky?,red,blue,green,1\nGrass?,green,red,blue,0\n",
         "question,option1,option2,option3,answer\nSky?,red,blue,green,2\nGrass?,green,red,blue,1\n",
     ],

@@ -170,6 +170,8 @@ CONTAINERS = {
     "datasets": lambda rows, path: dataset(rows).save_to_disk(path),
     "json_feature.parquet": lambda rows, path: as_json(rows).to_parquet(path),
     "json_feature": lambda rows, path: as_json(rows).save_to_disk(path),
+    "json_feature.csv": lambda rows, path: as_json(rows).to_csv(path),
+    "json_frame.jsonl": lambda rows, path: in_memory(as_json(rows).to_pandas(), path),
     "list.jsonl": in_memory,
     "frame.jsonl": lambda rows, path: in_memory(pd.DataFrame(rows), path),
     "dataset.jsonl": lambda rows, path: in_memory(dataset(rows), path),

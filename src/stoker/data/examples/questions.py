@@ -91,8 +91,10 @@ def _mmlu_header(rows: Sequence[list[str]]) -> list[str] | None:
     """MMLU's own files have none. Each row is a question, its choices and the answer's letter."""
     letters = list(LETTERS[: max(len(rows[0]) - 2, 0)])
     whole = rows[:-1] or rows  # The last may go on below the lines that were looked at.
-    fits = all(len(row) == len(rows[0]) and row[-1].strip() in letters for row in whole)
-    return ["question", *letters, "answer"] if fits and 2 <= len(letters) <= 10 else None
+    if not 2 <= len(letters) <= 10:
+        return None
+    fits = all(len(row) == len(rows[0]) and row[-1].strip().upper() in letters for row in whole)
+    return ["question", *letters, "answer"] if fits else None
 
 
 def _answer_columns(data: DataSettings) -> Sequence[str]:

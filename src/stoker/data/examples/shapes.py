@@ -183,7 +183,7 @@ class Shapes:
         turns = _with_opening(turns, left)
         if not self.is_version_1:
             self._refuse_other_kinds(turns, shape, left, {name.strip().lower() for name in others})
-        if _is_unwanted(left, shape):
+        if left and _is_unwanted(left, shape):
             turns = [turn._replace(trained=False) for turn in turns]
         return Parsed(turns, left, unused_fields)
 
@@ -305,6 +305,8 @@ def _is_text(value: Any) -> bool:
 def _with_opening(turns: list[Turn], left: dict[str, Any]) -> list[Turn]:
     """The tools, the system prompt, then the rest. A conversation's own win over a column's."""
     tools = [turn for turn in turns if turn.role == "tools"]
+    if not (tools or left):
+        return turns
     turns = [turn for turn in turns if turn.role != "tools"]
     for name in ("tools", "functions"):
         if from_json_cell(left.get(name)) == []:

@@ -6,7 +6,7 @@ Readers hand over cells as their format has them. From here on nothing knows the
 import contextlib
 import math
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -20,11 +20,13 @@ from stoker.data.readers.base import (
     from_json_cell,
     record_of,
 )
+from stoker.data.readers.json_texts import are_messages, decoded_items
 from stoker.data.readers.literals import Abridged, parse_literal
 from stoker.data.readers.padding import is_padded, is_whole_float, without_padding
 from stoker.data.readers.python_values import to_json, untagged
 
-_PYTHON_MESSAGES = re.compile(r"\[?\{(?:'.*?)?'(?:role|from)': '", re.DOTALL)
+_OPENS_A_LIST = re.compile(r" *[\[{]")
+_PYTHON_MESSAGES = re.compile(r" *\[?\{(?:'.*?)?'(?:role|from)': '| *\['\{", re.DOTALL)
 _JSON_OBJECTS = re.compile(r'[\s\[]*\{\s*"')
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d*)\.0")
 ABRIDGED = (
@@ -35,6 +37,16 @@ ABRIDGED = (
 
 def _is_list_of(value: Any, kinds: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, kinds) for item in value)
+
+
+def _is_as_written(items: list[Any]) -> bool:
+    return decoded_items(items) is items and not is_padded(items)
+
+
+def _printed_messages(text: str) -> Any:
+    value = parse_literal(text) if _PYTHON_MESSAGES.match(text) else None
+    value = decoded_items(value) if isinstance(value, list) else value
+    return value if are_messages(value) else None
 
 
 # What each kind of column could have held before a table printed it. Anything else there is text.
@@ -70,8 +82,8 @@ class Normaliser:
         values, is_ready = {}, use.is_verbatim and not (row.has_tags or self._is_table)
         for name, _ in use.holds:
             value = values[name] = cells[name]
-            if type(value) is not str or value[:1] in "[{":
-                is_ready = is_ready and type(value) is list and not is_padded(value)
+            if type(value) is not str or value[:1] in "[{ ":
+                is_ready = is_ready and type(value) is list and _is_as_written(value)
         if is_ready:  # Nearly every row is ordinary text, or messages.
             return Record(row.place, values, use)
         try:
@@ -84,7 +96,8 @@ class Normaliser:
     def _decoded(self, row: RawRow, use: ColumnUse) -> Record:
         values, has_tags, has_padding = {}, row.has_tags, False
         for name, holds in use.holds:
-            value = values[name] = self._value(name, holds, row.cells[name])
+            value = self._value(name, holds, row.cells[name])
+            value = values[name] = decoded_items(value) if isinstance(value, list) else value
             if isinstance(value, list | dict):
                 has_tags = has_tags or value is not row.cells[name]  # A printed date is one.
                 has_padding = has_padding or is_padded(value)
@@ -109,14 +122,14 @@ class Normaliser:
         if not text:
             is_gap = self._is_table and holds == "anything" and self._held_lists(name, holds)
             return None if is_gap else text
-        if text[0] not in "[{":
+        if not _OPENS_A_LIST.match(text):
             is_whole = text.endswith(".0") and _WHOLE_FLOAT.fullmatch(text)
             return text[:-2] if is_whole and self._held_integers(name) else text
         if holds == "structure":  # JSON is left for the code that asks for the structure.
             is_json = _JSON_OBJECTS.match(text) or from_json_cell(text) is not text
             value = None if is_json else parse_literal(text)
-        elif _PYTHON_MESSAGES.match(text) and _are_messages(value := parse_literal(text)):
-            pass
+        elif messages := _printed_messages(text):
+            value = messages
         elif self._is_table and holds != "text" and self._held_lists(name, holds):
             value = parse_literal(text)
         else:
@@ -128,7 +141,7 @@ class Normaliser:
 
         def prints_one(cell: str) -> bool:
             try:
-                return cell[0] in "[{" and _COULD_HOLD[holds](parse_literal(cell))
+                return bool(_OPENS_A_LIST.match(cell)) and _COULD_HOLD[holds](parse_literal(cell))
             except Abridged:
                 return _COULD_HOLD[holds]([0])
 
@@ -173,13 +186,3 @@ class Normaliser:
             with console.muted():  # The first pass prints the reader's notes.
                 self._verdicts[name, question] = judge()
         return self._verdicts[name, question]
-
-
-def _are_messages(value: Any) -> bool:
-    def is_message(item: Any) -> bool:
-        if not isinstance(item, Mapping):
-            return False
-        keys = item.keys()
-        return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
-
-    return all(map(is_message, value if isinstance(value, list) else [value]))

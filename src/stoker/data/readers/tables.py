@@ -84,6 +84,10 @@ def read_delimited(file: IO[str], columns: Columns) -> Rows:
             yield record
 
 
+def _without_empty_end(cells: list[str]) -> list[str]:
+    return list(itertools.dropwhile(lambda cell: not cell.strip(), reversed(cells)))[::-1]
+
+
 def _with_lf(line: str) -> str:
     return line.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -100,8 +104,10 @@ def _find_header(top: list[str], columns: Columns) -> tuple[int, str, list[str]]
                 return number, delimiter, cells
             if len(widest) < 2 and not line.lower().startswith("sep="):
                 widest = max(widest, [cell for cell in cells if cell.strip()], key=len)
-    for delimiter in ",\t;" if columns.implied_header else "":
-        rows = [row.cells for row in csv_rows(top, delimiter) if any(row.cells)]
-        if rows and columns.implied_header and (names := columns.implied_header(rows)):
-            return 0, delimiter, names
+    for delimiter in ",\t;":
+        # Titles and blank lines have one filled cell at most.
+        rows = [row for row in csv_rows(top, delimiter) if sum(map(bool, row.cells)) > 1]
+        cells_of_rows = [_without_empty_end(row.cells) for row in rows]
+        if rows and columns.implied_header and (names := columns.implied_header(cells_of_rows)):
+            return rows[0].line, delimiter, names
     raise Unreadable(columns.missing(widest) + ".")
