@@ -111,7 +111,7 @@ class PromptShapes(Shapes):
         if self.needs_one_key and key in GROUND_TRUTHS and not self.data.target:
             _require_one_key(values, key)
         read = {*self.shape_of(values), *(context.keys() - left.keys())}
-        read |= set() if self.data.target else {key}
+        read |= {key} if key and not self.data.target else set()
         return Parsed(turns, {n: values[n] for n in values if n not in read}, [], columns=told)
 
     def _require_whole_prompt(

@@ -58,7 +58,7 @@ def _unpadded(value: Any, parameters: Mapping[str, Sequence[str]]) -> Any:
     if not isinstance(value, dict):
         return value.value if isinstance(value, Verbatim) else value
     is_message = "role" in value or "from" in value
-    kept = {
+    kept: dict[str, Any] = {
         key: item if type(item) is str else _unpadded(item, parameters)
         for key, item in value.items()
         if item is not None or (is_message and key in ("content", "value"))
