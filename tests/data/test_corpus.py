@@ -81,6 +81,6 @@ def test_validation_files_replace_the_split(opened, write):
 
 
 def test_validating_on_a_training_file_is_pointed_out(opened, write, capsys):
-    path = write("data/test.txt", "a" * 99)
+    path = write("data/cats.txt", "a" * 99)
     opened(path.parent, eval_path=[str(path)])
-    assert "test.txt is in both data.path and data.eval_path" in capsys.readouterr().err
+    assert "cats.txt is in both data.path and data.eval_path" in capsys.readouterr().err
