@@ -11,13 +11,13 @@ from stoker.config.settings import DataSettings, Settings
 from stoker.console import Text, tr
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow
-from stoker.data.examples.chat_template import reasoning_of
 from stoker.data.examples.encoding import Encoded, Encoder
 from stoker.data.examples.pieces import Piece, Rendered
 from stoker.data.examples.rows import Row, read_rows
 from stoker.data.examples.shapes import Shapes
 from stoker.data.examples.shortening import MOST_CHARS_A_TOKEN
 from stoker.data.examples.template_kwargs import given_kwargs
+from stoker.data.examples.template_messages import reasoning_of
 from stoker.data.examples.turns import Turn
 from stoker.data.pretrain.documents import refuse_unless_skipping
 from stoker.errors import StokerError

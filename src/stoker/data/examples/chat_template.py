@@ -6,24 +6,31 @@ goes on from the text before it; a template that rewrites earlier turns makes se
 """
 
 import contextlib
-import hashlib
 import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stoker.data.column_template import BadRow
 from stoker.data.examples.pieces import Piece, Rendered, Template, with_loss_if
 from stoker.data.examples.probes import WORD, Kwargs, Message, habits_of, long_chat
+from stoker.data.examples.template_messages import (
+    NONCHARACTERS,
+    REASONING_FIELDS,
+    THINK,
+    THINK_END,
+    as_message,
+    inline_reasoning,
+    reasoning_of,
+    renumber_calls,
+    split_spellings,
+)
 from stoker.data.examples.turns import Turn
 from stoker.data.tokenizer.base import Tokenizer, any_of
 from stoker.errors import StokerError
 
-NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
-_THINK, _THINK_END = "<think>", "</think>"
-_REASONING_FIELDS = ("reasoning_content", "thinking")
 _ANSWER_MARK = "zQanswerQz"
 
 
@@ -134,10 +141,10 @@ class _Chat:
                 for turn in self.turns
             ]
         self.tools = self.definitions[0].functions if self.definitions else None
-        self.messages = [_message(turn) for turn in self.turns]
+        self.messages = [as_message(turn) for turn in self.turns]
         self.has_tools = any(turn.functions for turn in turns)
         if self.has_tools and not self.habits.takes_any_call_id:
-            _renumber_calls(self.messages)
+            renumber_calls(self.messages)
         self.splitter = ""
         self._keep_spellings_as_text(turns)
         last = len(self.turns) - 1
@@ -198,7 +205,7 @@ class _Chat:
     def _plain_text(self, at: int) -> str | None:
         """An answer's text as the template would write it, if the probes are enough to tell."""
         text = self.messages[at]["content"]
-        if not self.turns[at].is_plain or _inline_reasoning(text) or text.startswith(_THINK):
+        if not self.turns[at].is_plain or inline_reasoning(text) or text.startswith(THINK):
             return None
         if text == text.strip() or self.form.trims is False:
             return text
@@ -305,19 +312,17 @@ class _Chat:
         content, is_open = message["content"], markers.are_open(prompt)
         if at == 0:
             return _Answer(content if text is None else text, plain_end)
-        if (
-            content.startswith(_THINK) and _THINK_END not in content
-        ):  # begun, for the model to go on
-            return _Answer(content.removeprefix(_THINK).lstrip() if is_open else content, plain_end)
+        if content.startswith(THINK) and THINK_END not in content:  # begun, for the model to go on
+            return _Answer(content.removeprefix(THINK).lstrip() if is_open else content, plain_end)
 
-        reasoning, content = _inline_reasoning(content) or ("", content)
+        reasoning, content = inline_reasoning(content) or ("", content)
         reasoning = (message.get("reasoning_content") or reasoning).strip()
-        bare = {name: value for name, value in message.items() if name not in _REASONING_FIELDS}
+        bare = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
         bare["content"] = content
         if markers.are_closed(prompt):  # Thinking is turned off.
             return self._written(at, prompt, bare)
         if reasoning:
-            fields = dict.fromkeys(_REASONING_FIELDS, reasoning)
+            fields = dict.fromkeys(REASONING_FIELDS, reasoning)
             # Where the prompt has opened the block, the answer's text must not open another.
             written = self._written(at, prompt, bare | fields if is_open else message)
             if written.body.count(reasoning) > content.count(reasoning):
@@ -349,58 +354,3 @@ class _Chat:
         if found:
             return _Answer(body, closing)
         return _Answer(text.removesuffix(self.form.tail), self.habits.end)
-
-
-def _message(turn: Turn) -> Message:
-    message: Message = {"role": turn.role, "content": str(turn.content), **turn.extra}
-    if turn.reasoning:
-        message |= dict.fromkeys(_REASONING_FIELDS, str(turn.reasoning))
-    if turn.functions:
-        message["tool_calls"] = list(turn.functions)
-    return message
-
-
-def _inline_reasoning(content: str) -> tuple[str, str] | None:
-    """The reasoning and the rest, of an answer that begins with its reasoning."""
-    reasoning, found, rest = content.partition(_THINK_END)
-    if not found or _THINK in (reasoning := reasoning.lstrip().removeprefix(_THINK)):
-        return None
-    return reasoning.strip(), rest.lstrip()
-
-
-def reasoning_of(turn: Turn) -> str:
-    return (turn.reasoning or (_inline_reasoning(turn.content) or [""])[0]).strip()
-
-
-def _renumber_calls(messages: Sequence[Message]) -> None:
-    """Gives calls ids of nine letters and digits. A result without an id answers the next call."""
-
-    def fitting(call_id: object) -> str:
-        is_fit = re.fullmatch("[A-Za-z0-9]{9}", text := str(call_id))
-        return text if is_fit else hashlib.sha256(text.encode()).hexdigest()[:9]
-
-    waiting: list[str] = []
-    for at, message in enumerate(messages):
-        if calls := message.get("tool_calls"):
-            waiting = [
-                fitting(call.get("id") or (at, number, call)) for number, call in enumerate(calls)
-            ]
-            message["tool_calls"] = [{**c, "id": n} for c, n in zip(calls, waiting, strict=True)]
-        elif message["role"] == "tool":
-            given = fitting(message.get("tool_call_id"))
-            message["tool_call_id"] = given if given in waiting or not waiting else waiting[0]
-            waiting = [call_id for call_id in waiting if call_id != message["tool_call_id"]]
-
-
-def split_spellings(value: Any, spellings: re.Pattern[str], splitter: str) -> Any:
-    """In all the texts of a JSON value."""
-    if isinstance(value, dict):
-        keys, values = (
-            split_spellings(list(x), spellings, splitter) for x in (value, value.values())
-        )
-        return dict(zip(keys, values, strict=True))
-    if isinstance(value, list):
-        return [split_spellings(item, spellings, splitter) for item in value]
-    if not isinstance(value, str):
-        return value
-    return spellings.sub(lambda found: found[0][0] + splitter + found[0][1:], value)

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from stoker.data.column_template import BadRow
 from stoker.data.examples import default_templates as adapters
-from stoker.data.examples.chat_template import NONCHARACTERS, split_spellings
 from stoker.data.examples.default_templates import default_chat_template
 from stoker.data.examples.encoding import Encoded, Encoder, joined
 from stoker.data.examples.pieces import Piece, Template, with_loss_if
 from stoker.data.examples.probes import TEMPLATE_DATE
 from stoker.data.examples.shortening import MOST_CHARS_A_TOKEN, level
+from stoker.data.examples.template_messages import NONCHARACTERS, split_spellings
 from stoker.data.examples.templates import PairTemplate
 from stoker.data.examples.turns import Turn
 from stoker.data.tokenizer.base import Tokenizer, any_of
