@@ -84,3 +84,14 @@ def test_validating_on_a_training_file_is_pointed_out(opened, write, capsys):
     path = write("data/cats.txt", "a" * 99)
     opened(path.parent, eval_path=[str(path)])
     assert "cats.txt is in both data.path and data.eval_path" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("reader_version", "tokens"), [(3, 100), (2, 110)])
+def test_a_validation_file_in_the_training_folder_is_not_trained_on(
+    opened, write, capsys, reader_version, tokens
+):
+    write("data/cats.txt", "a" * 99)
+    held_out = write("data/dogs.txt", "b" * 9)
+    corpus = opened(held_out.parent, eval_path=[str(held_out)], reader_version=reader_version)
+    assert corpus.training_tokens == tokens
+    assert ("left out, in data.eval_path: dogs.txt" in capsys.readouterr().out) == (tokens == 100)

@@ -49,6 +49,7 @@ OTHER_FORMAT = Text("other format; see data.file_format", "其他格式，见 da
 HIDDEN = Text("hidden", "隐藏文件")
 NOT_DATA = Text("a run, model, cache or log", "训练输出、模型、缓存或日志")
 TWIN = Text("compressed twin of a file that is read", "已读取文件的压缩副本")
+IN_EVAL_PATH = Text("in data.eval_path", "属于 data.eval_path")
 NO_COLUMNS = Text("plain text among tables", "表格文件之外的纯文本")
 OTHER_SPLIT: dict[Split | None, Text] = {
     "train": Text("train split", "训练集"),
@@ -142,12 +143,26 @@ def find_files(patterns: Sequence[str], data: DataSettings, use: Split = "train"
     if use == "train" and (data.eval_path or data.split):
         found.leave_out(found.validation, OTHER_SPLIT["validation"])
         found.validation = []
+    if use == "train" and data.reader_version >= 3:
+        held_out = _evaluation_files(data, patterns) - {file.resolve() for file in named}
+        overlap = [file for file in found.files if file.resolve() in held_out]
+        if len(overlap) < len(found.files):
+            found.leave_out(overlap, IN_EVAL_PATH)
     for file in (*found.files, *found.validation):  # Not only after the others are tokenised.
         require_reader(file, data)
     if use == "train" and len(found.files) > 1:  # The shell may have expanded `folder/*`.
         is_test = {file: split_named_in(Path(file.name)) == "test" for file in named}
         found.named_oddly = [f for f in named if is_test[f] or _ABOUT_THE_DATA.fullmatch(f.name)]
     return found
+
+
+def _evaluation_files(data: DataSettings, training: Sequence[str]) -> set[Path]:
+    """Those of `data.eval_path`, which a folder or glob of training data may also hold."""
+    patterns = [pattern for pattern in data.eval_path or () if pattern not in training]
+    local = (pattern for pattern in patterns if exists(pattern) and not store_prefix(pattern))
+    return {
+        file.resolve() for pattern in local for file in _files_of(pattern, data, "validation").files
+    }
 
 
 def find_tables(patterns: Sequence[str], data: DataSettings, use: Split = "train") -> Found:
