@@ -105,9 +105,20 @@ def test_a_runs_base_is_kept_though_stoker_wrote_it(stoker, flags):
     Path("link").symlink_to("base")
     shutil.copytree("base", "twin", copy_function=os.link)
     before = snapshot(Path("base"))
-    for out in ("base", "link", "base/inner", *([] if flags else ["twin"])):
+    for out in ("base", "link", *([] if flags else ["twin"])):
         assert "model.init_from" in stoker("export", "run", *flags, "--out", out, status=2).err
     assert snapshot(Path("base")) == before
+
+
+def test_a_models_folder_takes_new_files_and_keeps_its_own(stoker):
+    before = snapshot(Path("base"))
+    stoker("export", "base", "--out", "base/model.gguf")
+    stoker("export", "run", "--out", "base/merged")
+    stoker(*EVAL.split(), 0, "--json", "base/scores.json")
+    stoker(*EVAL.split(), 0, "--json", "base/config.json", status=2)
+    assert before.items() < snapshot(Path("base")).items()
+    assert "Exported" in stoker("export", "run", "--adapters", "--out", "adapters").out
+    assert not Path("adapters/base").exists()  # The base still counts as the one that was pinned.
 
 
 def test_one_kind_of_output_does_not_replace_another(stoker):

@@ -91,9 +91,15 @@ def _harm_to_inputs(out: Path, target: Path, kind: Kind, inputs: Inputs) -> str 
             return f"{out} is part of {label}, and would be overwritten."
         if kind.is_folder and source.is_relative_to(target):
             return f"{out} holds {place}, which is part of {label}."
-        if target.is_relative_to(source) and not (kind.is_passed_over or is_run(source)):
+        if target.is_relative_to(source) and not (kind.is_passed_over or _is_read_by_name(source)):
             return f"{out} is inside {place}, and would become part of {label}."
     return None
+
+
+def _is_read_by_name(folder: Path) -> bool:
+    """Of a run or a model only known files are read, so a new one changes nothing."""
+    configs = "config.json", "adapter_config.json"
+    return is_run(folder) or any((folder / name).is_file() for name in configs)
 
 
 def _harm_through_links(out: Path, target: Path, inputs: Inputs) -> str | None:

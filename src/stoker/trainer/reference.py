@@ -38,6 +38,9 @@ class _RecordedBatches(Pretraining):
         parts = [self.flattened(each) for each in steps[numbers.start // len(numbers) % len(steps)]]
         return Batch(parts, sum(each.tokens.numel() for each in parts))
 
+    def batches_an_epoch(self) -> float:
+        return len(self.wanted.training)
+
     def flattened(self, recorded: Tensor) -> MicroBatch:
         """Each row is one document, from its first real token to its last target."""
         rows = []
