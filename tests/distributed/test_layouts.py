@@ -58,7 +58,6 @@ QUICK = {
     "muon-replicated",
     "pangu-sharded",
     "pangu-tensor",
-    "pangu-bf16-sharded",
     "tied-sharded",
     *FAULTS,
 }

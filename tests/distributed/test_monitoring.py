@@ -45,12 +45,8 @@ def runs(corpus, torchrun, tmp_path_factory):
     root = tmp_path_factory.mktemp("monitoring")
     assert main(train_words(corpus, root / "alone", EVERYTHING)) == 0
     jobs = [train_words(corpus, root / name, EVERYTHING | flags) for name, flags in LAYOUTS.items()]
-    for name, fault, step, flags in [
-        ("nan", "nan_gradient", 4, LAYOUTS["sharded"]),
-        ("drift", "corrupted_weights", 23, {}),
-    ]:
-        jobs.append([f"fault={fault},{step}", *train_words(corpus, root / name, FAULTY | flags)])
-    torchrun(2, *jobs)
+    sharded = LAYOUTS["sharded"] | {"train.steps": 6}
+    torchrun(2, *jobs, ["fault=nan_gradient,4", *train_words(corpus, root / "nan", sharded)])
     return root
 
 
@@ -143,11 +139,13 @@ def test_a_nan_on_one_rank_is_skipped_by_all(runs):
     assert all(loss is not None for _, loss in metric(runs / "nan", "loss"))
 
 
-def test_a_replica_that_drifts_sends_all_back(runs):
-    (drift,) = events(runs / "drift", "replica_drift")
+@pytest.mark.slow
+def test_a_replica_that_drifts_sends_all_back(corpus, torchrun, run):
+    torchrun(2, ["fault=corrupted_weights,23", *train_words(corpus, run, FAULTY)])
+    (drift,) = events(run, "replica_drift")
     assert drift["parameters"] == ["blocks.0.mlp.down.weight", "head.weight"]
-    assert [(e["step"], e["to_step"]) for e in events(runs / "drift", "rollback")] == [(25, 20)]
-    assert {count for _, count in metric(runs / "drift", "drifted_parameters")} == {0}
+    assert [(e["step"], e["to_step"]) for e in events(run, "rollback")] == [(25, 20)]
+    assert {count for _, count in metric(run, "drifted_parameters")} == {0}
 
 
 def test_model_flops_match_pytorchs_counter(runs):

@@ -209,8 +209,8 @@ def test_two_runs_fill_one_cache_at_once(corpus, tmp_path):
     assert len(list(tmp_path.glob("stoker-cache/*.bin"))) == 1
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(100, marks=pytest.mark.slow)])
-def test_kills_at_random_moments_lose_nothing(kills):
+@pytest.mark.slow
+def test_kills_at_random_moments_lose_nothing():
     script = Path(__file__).parents[1] / "kills.py"
-    printed = subprocess.check_output([sys.executable, script, "--kills", str(kills)], text=True)
-    assert printed.startswith(f"{kills} kills") and printed.endswith("lost nothing.\n")
+    printed = subprocess.check_output([sys.executable, script, "--kills", "100"], text=True)
+    assert printed.startswith("100 kills") and printed.endswith("lost nothing.\n")
