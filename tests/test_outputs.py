@@ -121,6 +121,15 @@ def test_a_models_folder_takes_new_files_and_keeps_its_own(stoker):
     assert not Path("adapters/base").exists()  # The base still counts as the one that was pinned.
 
 
+def test_a_folder_of_data_takes_exports_and_does_not_read_them(stoker):
+    Path("texts").mkdir()
+    shutil.copy("corpus.jsonl", "texts")
+    stoker(*train_words("texts", "texts/run", {"train.steps": 1}))
+    for out in "texts/model", "texts/model.gguf":
+        stoker("export", "texts/run", "--out", out)
+    assert "Resuming" in stoker(*train_words("texts", "texts/run", {"train.steps": 2})).out
+
+
 def test_one_kind_of_output_does_not_replace_another(stoker):
     stoker("export", "run", "--out", "merged")
     assert "another kind" in stoker("export", "run", "--adapters", "--out", "merged", status=2).err

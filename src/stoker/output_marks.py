@@ -76,7 +76,7 @@ class FolderOutput:
 
     @property
     def kind(self) -> Kind:
-        return Kind(self.objection, is_folder=True)
+        return Kind(self.objection, is_folder=True, is_passed_over=True)
 
     def write_manifest(self, folder: Path, **details: Any) -> None:
         checksums = {name: files.checksum(folder / name) for name in _files_in(folder)}

@@ -108,12 +108,19 @@ def test_a_stray_log_hides_nothing_and_a_run_is_listed(tmp_path, pattern):
         ("law/test.csv test_taking/test.csv", "law/dev.csv test_taking/dev.csv"),
         ("cats_test.csv", "cats.csv dogs.csv"),
         ("my_test.csv", "train.csv notes.csv"),
+        ("final_testing.csv", "train.csv"),
     ],
 )
 def test_a_subject_is_not_taken_for_a_split(tmp_path, scored, others):
     write(tmp_path, dict.fromkeys(f"{scored} {others}".split(), b""))
     found = find_files([str(tmp_path)], DataSettings(), "test")
     assert [str(file.relative_to(tmp_path)) for file in found.files] == scored.split()
+
+
+@pytest.mark.parametrize("held_out", ["final_testing.csv", "testing_2024/a.csv", "test_ood.csv"])
+def test_what_may_be_a_test_file_is_not_trained_on(tmp_path, held_out):
+    write(tmp_path, {"questions.csv": b"", held_out: b""})
+    assert names(find_files([str(tmp_path)], DataSettings()).files) == ["questions.csv"]
 
 
 def test_reader_version_1_reads_every_file_that_it_knew(tmp_path):

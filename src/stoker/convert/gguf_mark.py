@@ -46,4 +46,4 @@ def _objection(path: Path) -> str | None:
     return f"{path} is not an earlier export, or was edited since."
 
 
-GGUF = Kind(_objection)
+GGUF = Kind(_objection, is_passed_over=True)

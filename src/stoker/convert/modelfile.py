@@ -47,7 +47,7 @@ def _objection(path: Path) -> str | None:
     return f"{path} is not an earlier export, or was edited since."
 
 
-MODELFILE = Kind(_objection)
+MODELFILE = Kind(_objection, is_passed_over=True)
 
 
 def _header(body: bytes) -> str:

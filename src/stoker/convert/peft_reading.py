@@ -75,7 +75,11 @@ class Adapters:
         if not name or (found and found.resolve() == here):
             raise StokerError(f"its {ADAPTER_CONFIG} names no other model as the base.")
         if not found and (revision := self.config.get("revision")):
-            return _at_revision(name, revision)
+            try:
+                return _at_revision(name, revision)
+            except StokerError:
+                if re.fullmatch("[0-9a-f]{40}", revision):  # Some tools write a label there.
+                    raise
         return str(found or name)
 
     def settings_over(self, base: ModelSettings) -> ModelSettings:

@@ -23,6 +23,7 @@ from stoker.data.readers import (
 )
 from stoker.data.splits import Split, split_named_in, splits_of
 from stoker.errors import StokerError
+from stoker.output_marks import MANIFEST
 
 PREDICTIONS = ".predictions.jsonl"
 METRICS = "metrics.jsonl"
@@ -291,7 +292,7 @@ class _Walk:
         return False
 
     def _is_no_corpus(self, folder: Path) -> bool:
-        marks = _NOT_A_CORPUS if self.is_current else [*_NOT_A_CORPUS, (METRICS,)]
+        marks = [*_NOT_A_CORPUS, (MANIFEST if self.is_current else METRICS,)]
         return any(all((folder / name).exists() for name in names) for names in marks)
 
     def _is_our_output(self, file: Path) -> bool:

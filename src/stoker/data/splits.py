@@ -61,10 +61,11 @@ def splits_of(relatives: Sequence[Path], use: Split) -> list[Split | None]:
 
     certain = [sure(own) for own in hints]
     # Training leaves a doubtful file out. A score must not lose one of many subjects.
-    unnamed = 0 if use == "train" or any(certain) else sum(not own for own in hints)
+    may_be_subjects = use != "train" and not any(certain)
+    unnamed = sum(not own for own in hints) if may_be_subjects else 0
 
     def likely(own: list[_Hint]) -> Split | None:
-        own = [hint for hint in own if hint.word != "testing"]
+        own = [hint for hint in own if not (may_be_subjects and hint.word == "testing")]
         if unnamed:
             own = [hint for hint in own if unnamed == 1 and hint.is_last and hint.word == "test"]
         # `train_eval_set` is for training, and `test_taking_dev` is not a test.

@@ -81,8 +81,10 @@ def launch(
         if not run.exists():
             raise StokerError(f"{out} cannot be seen here. All nodes must share the run's folder.")
 
-        with console.muted():  # The leader has already shown the notes about the data.
+        # The leader has already shown the notes about the data. A rank may have to tokenise it.
+        with console.muted(), world.without_timeout():
             data = opened[0] if opened else resumed_draft(settings, run).open_data(run)
+            world.total(0)
         run.require_same_data(data)
         attempt = Attempt(settings, data, run, world)
         announce(settings, attempt.objective.describe(), attempt.layout)

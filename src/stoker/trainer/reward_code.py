@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import shlex
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
@@ -93,6 +94,10 @@ def _described(value: Any, seen: set[int]) -> Iterator[object]:
         if callable(value):
             seen.add(id(value))
         if isinstance(value, CodeType):
+            with contextlib.suppress(OSError, SyntaxError):  # The source outlasts a new Python.
+                yield ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(value))))
+                if value.co_name != "<lambda>":  # Its line may hold another one too.
+                    return
             yield value.co_code, value.co_names
         for part in _parts(value):
             yield from _described(part, seen)
@@ -120,7 +125,7 @@ def _parts(value: Any) -> Sequence[Any]:
         if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):  # a counter, and no constant
             used.pop(instruction.argval, None)
     defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
-    return code, *defaults, *used.values()
+    return code, *defaults, *(used[name] for name in sorted(used) if used[name] is not None)
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -173,6 +173,8 @@ class RunState:
 
     def _load_origin(self, model: Decoder) -> None:
         place = self.saver.world.from_leader(lambda: find_origin(self.run, self.settings))
+        if self.run.origin().get("revision"):  # Each node may have a hub cache of its own.
+            place = find_origin(self.run, self.settings)
         open_trained(place).start(model, self.settings.tokenizer)
 
     def _set_first_tensors(self) -> Decoder:

@@ -3,7 +3,7 @@
 import re
 
 from stoker.inference.reasoning import tagged_answer
-from stoker.objectives.maths.numbers import DIGITS
+from stoker.objectives.maths.numbers import DIGITS, SCALE
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"(?<!\\)[{}]")
@@ -25,7 +25,8 @@ _OPERAND = (
 )
 _JOINER = r" ?[-+*/^×÷] ?|:(?=\d\d?(?!\d))|,(?=\d)"  # an operator, or the sign of a time or a list
 # A minus after a word is a hyphen.
-_FORMULA = rf"(?:(?<![A-Za-z0-9)])-)?(?>{_OPERAND})(?:(?:{_JOINER})?-?(?>{_OPERAND}))*%?"
+_FORMULA = rf"(?:(?<![A-Za-z0-9)])-)?(?>{_OPERAND})(?:(?:{_JOINER})?-?(?>{_OPERAND}))*"
+_FORMULA += rf"(?:%| ?{SCALE})?"
 _FORMULAS = re.compile(f"{_LATEX}|{_FORMULA}")
 _LATEX_SPANS = re.compile(_LATEX)
 _COMMANDS = re.compile(

@@ -14,6 +14,9 @@ _LAYOUT = re.compile(
     r"|(?<!\d)\s|\s(?!\d)"
 )
 _TEXT = re.compile(r"\\(?:text[a-z]*|mathrm|mbox)\{([^{}]*)\}")
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")  # GSM8K's
+# A label, quotes, brackets or an exclamation mark around a number in plain text.
+_DECORATION = re.compile(r"^(?:[A-Za-z]:|[\s`\"'“(≈*])+|[\s`\"'”)!*.]+$")
 _NEEDS_WORKING_OUT = re.compile(r"[\\^√*×+/]|sqrt")
 
 
@@ -69,18 +72,19 @@ def _is_product(letters: str) -> bool:
 
 
 def _is_number(answer: str, number: Number) -> bool:
+    answer = _CALCULATOR_NOTE.sub("", answer)
     if "," not in re.sub(r"\d,\d|\{,\}|,\\!|\\,", "", answer):  # `x=1, y=2` is not 2.
         is_latex = answer.startswith("$") and answer.endswith("$") and "=" in answer
         answer = "$" * is_latex + answer.rpartition("=")[2].strip()
     if number.has_decimal_comma:
         answer = answer.strip("$")
-    if given := plain_number(answer):
+    if given := plain_number(answer) or plain_number(_DECORATION.sub("", answer)):
         return number.equals(given)
     # Without the library, a model still earns the reward by working the number out.
     return (
         bool(_NEEDS_WORKING_OUT.search(answer))
         and _has_library()
-        and expressions.are_equal(str(number.value), answer)
+        and expressions.are_equal(str(number.value * number.scale), answer)
     )
 
 

@@ -31,7 +31,11 @@ _UNIT = (
     r"|(?!sin\b|cos\b|tan\b|log\b)[A-Za-z]{3,}|[ckm]m|[km]g|m[lL]|ft|in|lb|oz|hr|st|nd|rd|th"
     r"|[\u4e00-\u9fff]+)(?:\^\{?[23]\}?)?"
 )
-_UNITS = re.compile(rf"(?:[ /]*(?>{_UNIT})\.?)*")
+_UNITS = re.compile(rf"(?:[ /]*(?>{_UNIT})\.?|/[hs]\b| ?[ap]\.?m\b)*")
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"千万": 10**7, "百万": 10**6, "万亿": 10**12, "万": 10**4, "亿": 10**8}
+SCALE = rf"(?:{'|'.join(_SCALES)})(?![a-z])"
+_SCALE = re.compile(rf" ?(?:\\(?:text|mathrm) ?\{{ ?)?({SCALE})")
 _SHORT_UNIT = re.compile(r" ?[mgshL](?:/[sh])?(?:\^\{?[23]\}?)?")
 
 # Longer forms come first, since the first that fits is taken.
@@ -50,9 +54,13 @@ class Number(NamedTuple):
     value: Fraction
     is_percent: bool
     has_decimal_comma: bool
+    scale: int = 1  # of a word after it, such as "million"
 
     def equals(self, other: "Number") -> bool:
-        """50% is 50, and also 0.5."""
+        """50% is 50, and also 0.5. A key of 5 takes "5 million", as a question may ask for."""
+        if self.scale != other.scale:
+            in_that_unit = self.scale == 1 and self.value == other.value
+            return in_that_unit or self.value * self.scale == other.value * other.scale
         if self.value == other.value or self.is_percent == other.is_percent:
             return self.value == other.value
         percent, plain = (self, other) if self.is_percent else (other, self)
@@ -86,9 +94,9 @@ def plain_number(text: str) -> Number | None:
         # `$2,7$` is a list of two numbers.
         return None
     value = _value(digits, has_decimal_comma)
-    return Number(
-        -value if found["sign"] == "-" else value, bool(found["percent"]), has_decimal_comma
-    )
+    value = -value if found["sign"] == "-" else value
+    scale = _SCALES[word[1]] if (word := _SCALE.match(rest)) else 1
+    return Number(value, bool(found["percent"]), has_decimal_comma, scale)
 
 
 def _value(digits: str, has_decimal_comma: bool) -> Fraction:
