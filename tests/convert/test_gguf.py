@@ -74,6 +74,12 @@ def test_end_tokens_padding_rows_and_sampling_are_written(write, tokenizer, out)
     ]
 
 
+def test_sampling_values_without_do_sample_are_greedy(write, tokenizer, out):
+    tokenizer.sampling_defaults = {"temperature": 0.9, "top_p": 0.6}
+    write()
+    assert "PARAMETER temperature 0.0" in out.with_suffix(".Modelfile").read_text().splitlines()
+
+
 def test_a_window_that_llama_cpp_ignores_bounds_the_context(write, out, capsys):
     write(arch="mistral", sliding_window=64)
     assert fields(out)["llama.context_length"] == 64

@@ -206,7 +206,7 @@ def test_a_json_value_past_the_limit_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("verb", ["train", "plan"])
 def test_the_account_names_files_columns_and_spellings(stoker, train, tmp_path, verb):
-    rows = (json.dumps({"text": f"cat {n} " * 30 + "<|endoftext|>", "url": n}) for n in range(50))
+    rows = (json.dumps({"text": f"cat {n} " * 30 + "<|endoftext|>.", "url": n}) for n in range(50))
     folder = write(tmp_path / "set", DOWNLOAD | {"data/train-01.jsonl": "\n".join(rows).encode()})
     for _ in range(2):  # The second time from the cache.
         if verb == "plan":

@@ -4,8 +4,9 @@ import io
 import json
 
 import pytest
+import sacrebleu
 import tokenizers
-from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
+from rouge_score.rouge_scorer import RougeScorer
 from support import metric, tune_words
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -104,15 +105,8 @@ def test_chinese_streams_whole_through_byte_fallback():
 
 
 def test_scores_count_chinese_characters_and_latin_words():
-    assert Segmenter().tokenize("用 PyTorch训练，it's ok") == [
-        "用",
-        "PyTorch",
-        "训",
-        "练",
-        "，",
-        "it's",
-        "ok",
-    ]
+    words = ["用", "pytorch", "训", "练", "，", "it", "s", "café", "हिन्दी"]
+    assert Segmenter().tokenize("用 PyTorch训练，it's Café, हिन्दी") == words
     predictions, references = (
         ["今天天气很好", "", "他 likes tea。"],
         ["今天很好天气啊", "空", "她 likes tea。"],
@@ -120,12 +114,16 @@ def test_scores_count_chinese_characters_and_latin_words():
     scores = overlap_scores(predictions, references)
     assert scores["rouge-1"] == pytest.approx((12 / 13 + 0 + 3 / 4) / 3)
     assert scores["rouge-l"] == pytest.approx((8 / 13 + 0 + 3 / 4) / 3)
-    split = Segmenter().tokenize
-    theirs, ours = (
-        [[split(each)] for each in references[::2]],
-        [split(each) for each in predictions[::2]],
-    )
-    scores = overlap_scores(predictions[::2], references[::2])
-    for order in 1, 4:
-        expected = corpus_bleu(theirs, ours, [1 / order] * order, SmoothingFunction().method3)
-        assert scores[f"bleu-{order}"] == pytest.approx(expected)
+    expected = sacrebleu.corpus_bleu(predictions, [references], tokenize="zh")
+    assert scores["bleu-4"] == pytest.approx(expected.score / 100)
+
+
+def test_english_scores_are_the_libraries_defaults():
+    predictions = ["Yes.", "It’s blue — mostly, I’d say so.", "snake_case costs $3.50 (or so)", "?"]
+    references = ["yes", "it's mostly Blue, I’d say so.", "Snake case costs 3.50 (or so).", "?"]
+    scores, scorer = overlap_scores(predictions, references), RougeScorer(["rouge1", "rougeL"])
+    rows = list(map(scorer.score, references, predictions))
+    for ours, theirs in ("rouge-1", "rouge1"), ("rouge-l", "rougeL"):
+        assert scores[ours] == pytest.approx(sum(row[theirs].fmeasure for row in rows) / len(rows))
+    expected = sacrebleu.corpus_bleu(predictions, [references])
+    assert scores["bleu-4"] == pytest.approx(expected.score / 100)

@@ -164,6 +164,7 @@ def test_a_chat_remembers_and_outlives_ctrl_c(stoker, asked, monkeypatch):
             (9, Sampling(0.6, 0, 0.95, None, 1.1)),
         ),
         (["chat"], False, (1024, Sampling(0, 20, 0.95, None, 1.1))),
+        (["chat"], None, (1024, Sampling(0, 20, 0.95, None, 1.1))),
         (["chat", "--top_p", 0.5], False, (1024, Sampling(0.6, 20, 0.5, None, 1.1))),
         (["generate", "--chat"], True, (128, Sampling(0.8, 0, 0.95))),
     ],

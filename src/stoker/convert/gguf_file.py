@@ -22,6 +22,7 @@ from stoker.convert.served_prompt import ServedPrompt
 from stoker.data.examples.templates import stop_ids
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError, writing_to
+from stoker.inference.options import advises_greedy
 from stoker.model.decoder import Decoder
 from stoker.model.loading import Weights
 from stoker.outputs import Inputs, require_writable
@@ -131,7 +132,7 @@ def _add_prompting(writer: gguf.GGUFWriter, prompt: ServedPrompt, stops: list[in
 
 def _sampling(tokenizer: Tokenizer) -> dict[str, Any]:
     advised = {key: each for key, each in tokenizer.sampling_defaults.items() if each is not None}
-    return advised | {"temperature": 0.0} if advised.get("do_sample") is False else advised
+    return advised | {"temperature": 0.0} if advises_greedy(advised) else advised
 
 
 def _add_sampling(writer: gguf.GGUFWriter, sampling: dict[str, Any]) -> None:

@@ -36,6 +36,13 @@ class Base(NamedTuple):
 
     name: str
     revision: str | None = None
+    has_vision: bool = False
+
+    def module_name(self, name: str) -> str:
+        """Beside a vision tower, Transformers keeps all but the head one level further down."""
+        if self.has_vision and name.startswith("model."):
+            return name.replace("model.", "model.language_model.", 1)
+        return name
 
 
 def write_adapter_folder(
@@ -82,16 +89,18 @@ def write_adapters(
     groups: dict[str, list[torch.nn.Linear]] = {}
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and not is_adapter(name):
-            groups.setdefault(family.module_name(name), []).append(module)
+            groups.setdefault(base.module_name(family.module_name(name)), []).append(module)
     tensors, ranks = {}, {}
     for name, parts in groups.items():
         if any(isinstance(part, AdaptedLinear) for part in parts):
             down, up = _as_one_adapter(parts)
             tensors[f"base_model.model.{name}.lora_A.weight"] = down
             tensors[f"base_model.model.{name}.lora_B.weight"] = up
-            ranks[".".join(name.split(".")[-2:])] = len(down)
+            # A short name would match the vision tower's modules too.
+            ranks[name if base.has_vision else ".".join(name.split(".")[-2:])] = len(down)
     for name, table in adapted_tables(model).items():  # whole, as PEFT saves a resized embedding
-        tensors[f"base_model.model.{family.module_name(name)}.weight"] = table.matrix().detach()
+        module_name = base.module_name(family.module_name(name))
+        tensors[f"base_model.model.{module_name}.weight"] = table.matrix().detach()
     wider = {name: rank for name, rank in ranks.items() if rank != lora.rank}
     config = {
         "peft_type": "LORA",

@@ -1,6 +1,7 @@
 """The account of the input: files, columns, and special tokens' spellings, before step 1."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,14 @@ from stoker.console import tr
 from stoker.data.tokenizer.base import Tokenizer
 
 NAMES_SHOWN, MOST_COLUMNS_KEPT = 3, 200
+_ABOUT_LOSS = re.compile(
+    r"(.*_)?loss(_.*)?|weights?|mask(ed)?|train(ing|able)?(_(detail|mask|weight|on.*))?"
+)
+
+
+def concerns_loss(field_name: str) -> bool:
+    """Whether a turn's field, by its name, says what is to be trained."""
+    return bool(_ABOUT_LOSS.fullmatch(field_name))
 
 
 @dataclass
@@ -21,6 +30,7 @@ class Account:
     used: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     spellings: dict[str, int] = field(default_factory=dict)
+    templated: int = 0  # documents that the model's chat template wrote
 
     def add_columns(self, used: Iterable[str], unused: Iterable[str]) -> None:
         for kept, names in (self.used, used), (self.unused, unused):
@@ -34,25 +44,49 @@ class Account:
 
     def show(self, has_rewards: bool = False) -> None:
         """With rewards, the columns that the model is not shown are passed to those."""
+        about_loss = [name for name in self.unused if self._is_turns_loss_field(name)]
+        unused = [name for name in self.unused if name not in about_loss]
         if self.used:
             line = _names(self.used, MOST_COLUMNS_KEPT)
-            if self.unused and has_rewards:
+            if unused and has_rewards:
                 line += tr("; only for reward functions: ", "；只传给奖励函数：")
-            elif self.unused:
+            elif unused:
                 line += tr("; NOT used: ", "；未使用：")
-            line += _names(self.unused, MOST_COLUMNS_KEPT)
-            show_line(tr("Fields", "字段"), line)
+            show_line(tr("Fields", "字段"), line + _names(unused, MOST_COLUMNS_KEPT))
+        if about_loss:
+            console.note(
+                tr(
+                    f"{_names(about_loss)} cannot be followed on some turns. The loss falls only "
+                    "on the assistant's turns, and on all of each one that is trained.",
+                    f"{_names(about_loss)} 在部分轮次上无法生效：损失只计算助手的轮次，"
+                    "且按整轮计算。",
+                )
+            )
+        if self.templated:
+            show_line(
+                tr("Chats", "对话"),
+                tr(
+                    f"{self.templated:,} document(s) are in the model's chat template already, "
+                    "and their special tokens are read as tokens",
+                    f"{self.templated:,} 篇文档已套用对话模板，其中的特殊 token 按 token 读取",
+                ),
+            )
         if self.spellings:
             often_first = sorted(self.spellings.items(), key=lambda pair: -pair[1])
             listed = _names([f"{spelling} x {count:,}" for spelling, count in often_first])
             console.note(
                 tr(
                     f"The text spells special tokens ({listed}), which are read as plain "
-                    "characters. To make them tokens, add --data.parse_special_tokens true.",
+                    "characters. If they are meant as tokens, add "
+                    "--data.parse_special_tokens true.",
                     f"文本中写有特殊 token（{listed}），现按普通字符处理。"
                     "若要当作 token，请加上 --data.parse_special_tokens true。",
                 )
             )
+
+    def _is_turns_loss_field(self, name: str) -> bool:
+        column, _, field_name = name.rpartition(".")
+        return column in self.used and concerns_loss(field_name)
 
 
 def show_line(label: str, line: str) -> None:

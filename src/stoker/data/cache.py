@@ -15,6 +15,7 @@ from stoker.console import tr
 from stoker.data.examples.building import ExampleBuilder
 from stoker.data.examples.store import EXAMPLES_VERSION, ExampleStore, write_examples
 from stoker.data.pretrain.documents import Documents
+from stoker.data.pretrain.framing import Framing
 from stoker.data.pretrain.prepare import require_space_for, write_store
 from stoker.data.pretrain.store import STORE_VERSION, Store, is_ours, store_file
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
@@ -51,7 +52,8 @@ class Cache:
         return open_tokenizer(path)
 
     def store(self, documents: Documents, tokenizer: Tokenizer) -> Store:
-        recipe = [tokenizer.fingerprint, tokenizer.prompting.parse_special_tokens]
+        framing = Framing(tokenizer, documents.settings.reader_version)
+        recipe = [tokenizer.fingerprint, *framing.recipe()]
         prefix = self.folder / f"store-{_key([documents], recipe)}"
         with self._entry(prefix):
             # Without its JSON file a store would still open, but with another validation split.

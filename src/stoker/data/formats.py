@@ -1,15 +1,18 @@
 """Whether data is text, pairs or chats, and how a model's prompts are framed as a result."""
 
+import contextlib
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
 from stoker import console
 from stoker.config.settings import DataSettings, fill
+from stoker.data.account import Account
 from stoker.data.column_template import unescaped
 from stoker.data.examples.building import Tally
 from stoker.data.examples.default_templates import default_chat_template, with_defaults
 from stoker.data.examples.encoding import Encoder
-from stoker.data.examples.rows import detect_format, detect_framing, has_columns
+from stoker.data.examples.rows import detect_format, detect_framing, has_columns, read_rows
 from stoker.data.examples.shapes import Shapes
 from stoker.data.examples.template_kwargs import given_kwargs
 from stoker.data.examples.templates import template_for
@@ -18,6 +21,9 @@ from stoker.data.sources import Split, find_files, find_tables, require_paths, s
 from stoker.data.tokenizer import open_tokenizer
 from stoker.data.tokenizer.base import Prompting, Tokenizer
 from stoker.errors import StokerError
+
+# A few rows may go on with punctuation. With more, the white space is stray and no separator.
+PAIRS_LOOKED_AT, SEPARATED_SHARE = 1000, 0.8
 
 
 def choose_format(
@@ -77,6 +83,22 @@ def prefer_chat_template(data: DataSettings, tokenizer: Tokenizer) -> DataSettin
     has_template = tokenizer.chat_template and tokenizer.prompting.format != "pairs"
     if data.format == "pairs" and data.separator is None and data.reader_version > 1:
         return replace(data, format="chat") if has_template else data
+    return data
+
+
+def prefer_own_separator(data: DataSettings, use: Split = "train") -> DataSettings:
+    """Nothing is inserted into pairs that have white space between their sides already."""
+    if data.format != "pairs" or data.separator is not None or data.reader_version < 3:
+        return data
+    # Any fault in the data is reported when all of it is read.
+    with console.muted(), contextlib.suppress(StokerError):
+        files = find_tables(require_paths(data.path), data, use).files
+        with contextlib.closing(read_rows(files, Shapes(data), Account(), "")) as rows:
+            pairs = [row.turns[-2:] for row in itertools.islice(rows, PAIRS_LOOKED_AT)]
+        joints = [pair[0].content[-1:] + pair[1].content[:1] for pair in pairs if len(pair) == 2]
+        separated = sum(any(map(str.isspace, joint)) for joint in joints)
+        if joints and separated >= SEPARATED_SHARE * len(joints):
+            return replace(data, separator="")
     return data
 
 

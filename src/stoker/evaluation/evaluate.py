@@ -23,6 +23,7 @@ from stoker.data.formats import (
     choose_format,
     encoder_for,
     prefer_chat_template,
+    prefer_own_separator,
     set_prompt_format,
 )
 from stoker.data.pretrain.corpus import find_sources, tokenised, whole
@@ -125,6 +126,8 @@ def _settings(trained: Trained, given: dict[str, Any]) -> Settings:
         data = prefer_chat_template(data, trained.tokenizer)
     if data.format == "pairs" and taught == "chat" and "data.format" not in given:
         data = replace(data, format="chat")
+    if taught == "text":
+        data = prefer_own_separator(data, use="test")
     set_prompt_format(trained.tokenizer, data)
     data = fill(data, reset_positions=data.isolate_documents)
     longest = LONGEST_DEFAULT_WINDOW if data.format == "text" else LONGEST_DEFAULT_SEQUENCE

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.data.column_template import BadRow
+from stoker.data.examples.anthropic import openai_tools
+from stoker.data.examples.messages import read_messages
 from stoker.data.examples.template_kwargs import with_row_kwargs
-from stoker.data.examples.turns import Turn, read_turns, tools_turn
+from stoker.data.examples.turns import Turn, tools_turn
 from stoker.errors import StokerError
 
 Prompt = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -21,11 +23,11 @@ def turns_of(prompt: Any, system: Sequence[Turn], tools: Any, kwargs: Any) -> li
     try:
         turns = [Turn("user", prompt)]
         if is_conversation(prompt):
-            turns = read_turns([prompt] if isinstance(prompt, Mapping) else list(prompt), [])
+            turns = read_messages([prompt] if isinstance(prompt, Mapping) else list(prompt), [])
         definitions = [turn for turn in turns if turn.role == "tools"]
         turns = [turn for turn in turns if turn.role != "tools"]
         if tools and not definitions:
-            if (defined := tools_turn(list(tools))) is None:
+            if (defined := tools_turn(openai_tools(list(tools)))) is None:
                 raise BadRow("each of the tools should be a JSON object with a name")
             definitions = [defined]
         if not turns:

@@ -42,6 +42,13 @@ def checked_stop(stop: str | Iterable[str] | None) -> list[str]:
     return strings
 
 
+def advises_greedy(generation_config: Mapping[str, Any]) -> bool:
+    """As in Transformers, a temperature or the like does nothing unless `do_sample` is true."""
+    names = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
+    has_advice = any(generation_config.get(name) is not None for name in names)
+    return has_advice and not generation_config.get("do_sample")
+
+
 def advised_options(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """Those that a model's maker has set."""
     advised = {}

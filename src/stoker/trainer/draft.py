@@ -12,7 +12,12 @@ from stoker.config import recipe
 from stoker.config.settings import RUN_LENGTHS, Settings
 from stoker.console import tr
 from stoker.data.cache import Cache
-from stoker.data.formats import choose_chat_template, prefer_chat_template, set_prompt_format
+from stoker.data.formats import (
+    choose_chat_template,
+    prefer_chat_template,
+    prefer_own_separator,
+    set_prompt_format,
+)
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.data.tokenizer.opening import open_tokenizer
 from stoker.errors import StokerError
@@ -109,7 +114,8 @@ def new_draft(given: Mapping[str, Any], needs_data: bool = True) -> Draft:
         if "data.format" not in given:
             settings = replace(settings, data=prefer_chat_template(settings.data, tokenizer))
         if tokenizer.prompting.format == "text" and settings.data.format == "pairs":
-            separator = OBJECTIVES[settings.train.objective].first_separator
+            if separator := OBJECTIVES[settings.train.objective].first_separator:
+                settings = replace(settings, data=prefer_own_separator(settings.data))
             settings = settings.filled({"data.separator": separator})
         settings = settings.filled({"data.separator": tokenizer.prompting.separator})
         set_prompt_format(tokenizer, settings.data)

@@ -9,6 +9,7 @@ from stoker.config.settings import Settings
 from stoker.console import tr
 from stoker.convert.folder import MODEL_FOLDER, write_model_folder
 from stoker.convert.huggingface import DTYPES, Storage
+from stoker.convert.huggingface_config import read_hf_config
 from stoker.convert.model_card import History
 from stoker.convert.native import is_native
 from stoker.convert.peft import ADAPTER_FOLDER, BASE_FOLDER, Base, write_adapter_folder
@@ -89,6 +90,8 @@ def _export_adapters(trained: Trained, source: str, out: Path, storage: Storage)
         raise StokerError(f"{source} is not a LoRA run, so it has no adapters.")
     run = RunFolder(Path(trained.location))
     history, base = _history(run, settings, checkpoint.step), _base_for_peft(run, settings)
+    if base and settings.model.arch == "gemma3":  # No other family comes with a vision tower.
+        base = _with_its_layout(base)
     model = with_adapters(settings, checkpoint)
     write_adapter_folder(out, model, trained.tokenizer, storage, history, base)
     console.say(f"Exported the adapters of step {checkpoint.step:,} to {out}, for PEFT.")
@@ -130,6 +133,15 @@ def _base_for_peft(run: RunFolder, settings: Settings) -> Base | None:
         return Base(*on_hub)
     as_given = Path(settings.model.init_from or "").expanduser()
     return Base(str(as_given if as_given.resolve() == place.resolve() else place))
+
+
+def _with_its_layout(base: Base) -> Base | None:
+    """None if its config is out of reach, since the names of its modules are then unknown."""
+    try:
+        config = read_hf_config(base.name)
+    except StokerError:
+        return None
+    return base._replace(has_vision=config.get_text_config() is not config)
 
 
 def _history(run: RunFolder, settings: Settings, step: int) -> History:

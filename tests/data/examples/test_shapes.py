@@ -195,7 +195,7 @@ def test_an_empty_question_is_counted_wherever_it_is(check):
 
 
 def test_a_special_tokens_spelling_in_an_answer_is_counted(check):
-    check("a.json", [{"source": "Q", "target": f"A{END}{END}"}])
+    check("a.json", [{"source": "Q", "target": f"A{END}{END}B"}])
     assert check.account.spellings == {END: 2}
 
 

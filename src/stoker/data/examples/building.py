@@ -41,7 +41,6 @@ FATES = {
     "unanswered": Text("kept, without an unanswered last turn", "保留：去掉了没有回答的最后一轮"),
     "templated": Text("kept as they are: already templated", "原样保留：已套用模板"),
     "split": Text("split: the template rewrites earlier turns", "已拆分：模板会改写之前的轮次"),
-    "strung": Text("kept whole, though the template rewrites turns", "整体保留：模板会改写轮次"),
     "greeting": Text("kept, with the opening answer as context", "保留：开场白只作为上下文"),
     "lost_reasoning": Text("kept, but the template omits reasoning", "保留：模板略去了思考过程"),
     "lost_text": Text(
@@ -200,9 +199,12 @@ class ExampleBuilder:
         clipped, is_vast = self._clipped(turns)
         pieces = self.encoder.template.pieces(clipped)
         self._account_for(row, clipped, pieces)
-        is_several = turns is row.turns and turns[-1].is_target and _targets(turns) > 1
-        if is_several and len(self.encoder.template.examples(clipped)) > 1:
-            self.tally.add("strung", self.place(row))
+        if _targets(turns) > 1 and len(self.encoder.template.examples(clipped)) > 1:
+            raise BadRow(
+                "one side has several answers, and the chat template rewrites the earlier ones, so "
+                "no one sequence has each answer after the prompt that it is served with; end "
+                "both sides at the first answer in which they differ"
+            )
         return pieces, is_vast
 
     def _account_for(self, row: Row, turns: Sequence[Turn], pieces: Sequence[Piece]) -> None:
@@ -213,6 +215,7 @@ class ExampleBuilder:
             if turns is not row.rejected:
                 tally.add("templated", self.place(row))
             return
+        turns = template.without_spelled_ends(turns)
         for turn in turns:
             for text in (turn.content, turn.reasoning, *map(str, turn.functions)):
                 self.account.add_text(text, self.encoder.tokenizer)
@@ -234,7 +237,8 @@ class ExampleBuilder:
             is_answered = any(turn.is_answer for turn in row.turns)
             self.tally.add("unwanted" if is_answered else "no_answer", self.place(row))
             return []
-        is_full = (row.turns[at].content.strip() or row.turns[at].functions for at in answers)
+        bare = self.encoder.template.without_spelled_ends(row.turns)
+        is_full = (bare[at].content.strip() or bare[at].functions for at in answers)
         if not (answers and all(is_full)):
             self.tally.add("empty_target", self.place(row))
             return []

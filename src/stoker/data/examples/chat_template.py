@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stoker.data.column_template import BadRow
-from stoker.data.examples.pieces import Piece, Rendered, Template, with_loss_if
+from stoker.data.examples.pieces import Piece, Rendered, Template, with_loss_if, without_endings
 from stoker.data.examples.probes import WORD, Kwargs, Message, habits_of, long_chat
 from stoker.data.examples.template_messages import (
     NONCHARACTERS,
@@ -72,13 +72,10 @@ class ChatTemplate(Template):
     @cached_property
     def stop(self) -> re.Pattern[str]:
         """Finds a token that stops generation."""
-        ids, stop_ids = self.tokenizer.special_ids, self.stop_ids
-        return any_of(token for token in ids if ids[token] in stop_ids and token.strip())
+        return any_of(self.stop_tokens)
 
-    def without_end(self, answer: str) -> str:
-        """Text that is already templated may spell its own end token."""
-        found = re.search(rf"{self.stop.pattern}\s*\Z", answer)
-        return self.without_end(answer[: found.start()]) if found else answer
+    def without_spelled_ends(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        return self._stripped(turns, self.habits.start if self.habits.writes_start_once else "")
 
     def examples(self, turns: Sequence[Turn]) -> list[Rendered]:
         if self.is_templated(turns):
@@ -95,14 +92,13 @@ class ChatTemplate(Template):
 
     def templated_pieces(self, turns: Sequence[Turn]) -> list[Piece]:
         """The prompt as it stands, with one start token, and the answer with one end token."""
-        habits, prompt = self.habits, turns[0].content
-        if habits.start and (habits.writes_start or prompt.startswith(habits.start)):
-            prompt = habits.start + re.sub(f"^({re.escape(habits.start)})+", "", prompt)
-        pieces = [Piece(prompt, "frame")]
+        habits = self.habits
+        pieces = [Piece(habits.with_one_start(turns[0].content), "frame")]
         for answer in turns[1:]:
             closing = habits.form().closing or habits.end
             body = answer.content.rstrip().removesuffix(closing)
-            body = self.without_end(answer.content if body == answer.content.rstrip() else body)
+            body = answer.content if body == answer.content.rstrip() else body
+            body = without_endings(body, self.stop_tokens)
             ending = Piece(body, "target_frame"), Piece(closing, "target_frame")
             pieces += with_loss_if(answer.trained, ending)
         return pieces
@@ -125,6 +121,7 @@ class _Chat:
 
     def __init__(self, template: ChatTemplate, turns: Sequence[Turn]) -> None:
         self.template, self.habits = template, template.habits
+        turns = template.without_spelled_ends(turns)
         is_adapted = template.needs_full_source(turns)
         self.source = self.habits.full_source if is_adapted else self.habits.plain_source
         self.definitions = [turn for turn in turns if turn.role == "tools"]
@@ -133,13 +130,6 @@ class _Chat:
             raise BadRow("there is no message")
         self.kwargs = turns[-1].template_kwargs
         self.form = self.habits.form(self.kwargs)
-        if template.tokenizer.prompting.parse_special_tokens:
-            self.turns = [
-                turn._replace(content=template.without_end(turn.content))
-                if turn.is_answer
-                else turn
-                for turn in self.turns
-            ]
         self.tools = self.definitions[0].functions if self.definitions else None
         self.messages = [as_message(turn) for turn in self.turns]
         self.has_tools = any(turn.functions for turn in turns)
@@ -233,7 +223,7 @@ class _Chat:
         return prompts | {last: "".join([*parts, rest])}
 
     def examples(self, may_split: bool = True) -> Iterator[Rendered]:
-        """Without `may_split`, as for a side of a preference pair, answers are strung together."""
+        """Without `may_split`, answers are strung together in one sequence."""
         served = list(self._served())
         first, pieces = served[0][0], self.framed(served[0][1])
         for number, (at, prompt, answer) in enumerate(served[:-1]):

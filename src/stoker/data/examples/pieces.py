@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from stoker.data.examples.turns import Turn
@@ -44,6 +45,10 @@ class Template(ABC):
         """Whether the question is a prompt that the model's chat template has already written."""
         return False
 
+    def without_spelled_ends(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """Without the spellings of start and end tokens that the template writes as tokens."""
+        return turns
+
     def thinking_switch(self) -> str | None:
         """The template's variable that allows reasoning, if its usual prompt forbids it."""
         return None
@@ -61,6 +66,35 @@ class Template(ABC):
                 [*(ends or [tokenizer.end_id]), *tokenizer.base_end_ids, tokenizer.end_id]
             )
         )
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        ids, stop_ids = self.tokenizer.special_ids, self.stop_ids
+        return [token for token in ids if ids[token] in stop_ids and token.strip()]
+
+    def _stripped(self, turns: Sequence[Turn], start: str) -> list[Turn]:
+        stripped = list(turns)
+        for at, turn in enumerate(turns):
+            text = turn.content if at else without_start(turn.content, start)
+            text = without_endings(text, self.stop_tokens) if turn.is_answer else text
+            if len(text) < len(turn.content):
+                stripped[at] = turn._replace(content=text)
+        return stripped
+
+
+def without_start(text: str, start: str) -> str:
+    while start and text.startswith(start):
+        text = text.removeprefix(start)
+    return text
+
+
+def without_endings(text: str, endings: Sequence[str]) -> str:
+    """White space between and after them goes too."""
+    trimmed = text.rstrip()
+    while ending := next((ending for ending in endings if ending and trimmed.endswith(ending)), ""):
+        text = trimmed.removesuffix(ending)
+        trimmed = text.rstrip()
+    return text
 
 
 def with_loss_if(trained: bool, answer: Sequence[Piece]) -> Sequence[Piece]:

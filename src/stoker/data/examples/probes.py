@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from stoker.data.column_template import BadRow
 from stoker.data.examples import default_templates as adapters
+from stoker.data.examples.pieces import without_start
 from stoker.data.examples.turns import Turn, read_turns
 from stoker.data.tokenizer.base import Tokenizer, any_of
 
@@ -269,11 +270,17 @@ class Habits:
         return openers
 
     @cached_property
+    def _bare_cue(self) -> str:
+        """What stands between any question and its answer, whether or not that has reasoning."""
+        markers = "|".join(re.escape(marker.strip()) for marker in self.markers)
+        return re.sub(rf"(?:\s|{markers})*\Z", "", self.form().cue).strip()
+
+    @cached_property
     def _prompt_pattern(self) -> re.Pattern[str] | None:
         opening = self._tried([_QUESTION], True).partition(_ASKED)[0]
         first = self.special.search(opening.removeprefix(self.start))
         markers = "|".join(re.escape(marker.strip()) for marker in self.markers)
-        cue = re.split(markers, self.form().cue)[0].strip()
+        cue = self._bare_cue
         if not (first and self.special.search(cue)):
             return None
         # A system prompt may stand between the start token and the first of the template's.
@@ -284,6 +291,41 @@ class Habits:
         """Whether a text is one of this template's prompts."""
         return bool(self._prompt_pattern and self._prompt_pattern.fullmatch(text))
 
+    @cached_property
+    def _chat_openings(self) -> tuple[str, ...]:
+        """The first tag or word of a chat, with or without the start token before it."""
+        openings = []
+        for chat, tools in ([_QUESTION], None), ([_SYSTEM, _QUESTION], None), ([_QUESTION], _TOOLS):
+            if not (text := self._tried(chat, True, tools=tools)):
+                continue
+            lead = without_start(re.split(f"{_RULE}|{_ASKED}", text)[0], self.start)
+            first = re.match(rf"\s*({self.special.pattern}|{_TAG}|\S+)", lead)
+            if first:
+                openings += [first[1], self.start + first[0]]
+            elif self.writes_start:  # A system prompt follows the start token directly.
+                openings.append(self.start)
+        return tuple(openings)
+
+    def wrote_chat(self, text: str) -> bool:
+        """Whether a text opens as this template's chats do, has its cue, and ends as they do."""
+        has_start = bool(self.start) and text.lstrip().startswith(self.start)
+        rest = without_start(text.lstrip(), self.start)
+        opened = (self.start * has_start + rest, rest)
+        if not any(form.startswith(self._chat_openings) for form in opened):
+            return False
+        if not (self._bare_cue and self._bare_cue in text):
+            return False
+        if not self.form().closing and self.special.search(self._bare_cue):
+            return True  # It ends an answer with no token.
+        ends = self.end, *self.end_tokens, *self.special.findall(self.form().tail)
+        return text.rstrip().endswith(ends) or self.wrote(text)
+
+    def with_one_start(self, text: str) -> str:
+        """Text that the template wrote may have lost its start token, or gained a second."""
+        if self.start and (self.writes_start or text.startswith(self.start)):
+            return self.start + without_start(text, self.start)
+        return text
+
     @property
     def prints_start_variable(self) -> bool:
         return WORD in self._tried([_QUESTION], True, kwargs={"bos_token": WORD})
@@ -291,6 +333,11 @@ class Habits:
     @cached_property
     def writes_start(self) -> bool:
         return bool(self.start) and self._tried([_QUESTION], True).startswith(self.start)
+
+    @cached_property
+    def writes_start_once(self) -> bool:
+        """False where the start token also opens every turn, as SmolLM2's does."""
+        return self.writes_start and self._tried([_QUESTION], True).count(self.start) == 1
 
 
 def habits_of(tokenizer: Tokenizer) -> Habits:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,7 +123,9 @@ def _has_turns(record: Record) -> bool:
     return looks_like_turns(from_json_cell(next(iter(record.values.values()))))
 
 
-def read_rows(files: Sequence[Path], known: Shapes, account: Account, label: str) -> Iterator[Row]:
+def read_rows(
+    files: Sequence[Path], known: Shapes, account: Account, label: str
+) -> Generator[Row, None, None]:
     data, done = known.data, 0
     with console.progress_bar(label, sum(file.stat().st_size for file in files)) as show:
         for file in files:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from stoker.config.settings import DataSettings
 from stoker.data.column_template import BadRow, ColumnTemplate, Joined, as_text
-from stoker.data.examples import transcripts, version_1, version_2
+from stoker.data.examples import anthropic, transcripts, version_1, version_2
 from stoker.data.examples.choice_columns import CHOICE_COLUMN, are_hidden, choices_in
+from stoker.data.examples.messages import read_messages
 from stoker.data.examples.template_kwargs import KWARGS_COLUMNS
 from stoker.data.examples.turns import (
     Turn,
@@ -111,6 +112,7 @@ class Shapes:
     def __init__(self, data: DataSettings) -> None:
         self.data, self.is_version_1 = data, data.reader_version == 1
         self.is_current = data.reader_version >= 3
+        self._read_turns = read_messages if self.is_current else read_turns
         self._last: tuple[Shape, Shape] = (), ()
         self.is_named = bool(data.source or data.target)
         source, target = data.source or "source", data.target or "target"
@@ -167,13 +169,14 @@ class Shapes:
         if self.is_version_1:
             values = version_1.values(values, shape, shape in CONVERSATIONS and not self.is_named)
         left = {name: value for name, value in values.items() if name not in shape}
+        left = anthropic.openai_columns(left) if self.is_current else left
         unused_fields: list[str] = []
         if self.is_named:
             turns = self._named_pair(values, unused_fields)
         elif shape in CONVERSATIONS:
-            turns = read_turns(values[shape[0]], unused_fields)
+            turns = self._read_turns(values[shape[0]], unused_fields)
         elif shape in transcripts.MOSS_SHAPES:
-            turns = read_turns(transcripts.moss_messages(values[shape[0]]), unused_fields)
+            turns = self._read_turns(transcripts.moss_messages(values[shape[0]]), unused_fields)
             for name in transcripts.MOSS_SYSTEM_COLUMNS:
                 if holds_something(left.get(name)) and turns and turns[0].role != "system":
                     turns.insert(0, Turn("system", as_text(left.pop(name)).strip()))
@@ -200,7 +203,7 @@ class Shapes:
             return self._exchange(source, target, unused)
         if not looks_like_turns(from_json_cell(target)):
             raise BadRow("there is no column 'source'; name the model's input with --data.source")
-        return read_turns(target, unused)
+        return self._read_turns(target, unused)
 
     def _pair(
         self, shape: Shape, values: Mapping[str, Any], left: dict[str, Any], unused: list[str]
@@ -229,7 +232,7 @@ class Shapes:
         answered = self._as_turns(target)
         if answered and not asked and isinstance(target, str):
             answered = answered if self.is_current and _answers(answered, source) else None
-        before = read_turns(asked, unused) if asked else [Turn("user", as_text(source))]
+        before = self._read_turns(asked, unused) if asked else [Turn("user", as_text(source))]
         if not answered:
             if isinstance(target, list) and len(target) > 1:
                 raise BadRow(
@@ -237,14 +240,14 @@ class Shapes:
                     "name one with --data.target 'COLUMN[0]'"
                 )
             return [*before, Turn("assistant", as_text(target))]
-        after = read_turns(answered, unused)
+        after = self._read_turns(answered, unused)
         if not after[0].is_answer:  # It repeats the prompt.
             return after
         return [*(turn._replace(trained=False) for turn in before), *after]
 
     def _history(self, history: Any, unused: list[str]) -> list[Turn]:
         if not self.is_version_1 and (messages := self._as_turns(history)):
-            return read_turns(messages, unused)
+            return self._read_turns(messages, unused)
         turns = []
         for exchange in as_list(history or [], "the history"):
             if not isinstance(exchange, list) or len(exchange) != 2:
@@ -292,7 +295,7 @@ def names_a_choice(answer: str) -> bool:
 def _answers(messages: list[Any], source: Any) -> bool:
     """Whether messages in a table's cell repeat the source as their question, and so are turns."""
     with contextlib.suppress(BadRow):
-        questions = (turn for turn in read_turns(messages, []) if turn.role == "user")
+        questions = (turn for turn in read_messages(messages, []) if turn.role == "user")
         return any(turn.content.strip() == as_text(source).strip() for turn in questions)
     return False
 

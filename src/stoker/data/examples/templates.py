@@ -49,24 +49,17 @@ class TemplatedPairTemplate(PairTemplate):
     def pieces(self, turns: Sequence[Turn]) -> list[Piece]:
         if self._chat and self.is_templated(turns):
             return self._chat.templated_pieces(turns)
-        tokenizer, pieces = self.tokenizer, super().pieces(turns)
-        if tokenizer.add_start and self._is_token(tokenizer.start_token or "", turns[0].content):
-            del pieces[0]
-        if turns[-1].is_answer and (end := self._spelled_end(turns[-1].content)):
-            answer, ending = pieces[-2:]
-            text = answer.text.rstrip().removesuffix(end)
-            pieces[-2:] = answer._replace(text=text), ending._replace(text=end)
+        tokenizer, pieces = self.tokenizer, super().pieces(self.without_spelled_ends(turns))
+        start = tokenizer.start_token
+        if start and turns[0].content.startswith(start) and not tokenizer.add_start:
+            pieces.insert(0, Piece(start, "frame"))
+        if turns[-1].is_answer:  # It ends in the end token that it spells, if there is one.
+            spelled = filter(turns[-1].content.rstrip().endswith, self.stop_tokens)
+            pieces[-1] = pieces[-1]._replace(text=next(spelled, tokenizer.end_token))
         return pieces
 
-    def _is_token(self, token: str, text: str) -> bool:
-        """Whether the text starts with a spelling that becomes this token."""
-        return text.startswith(token) and not self.tokenizer.spelled_as_text.fullmatch(token)
-
-    def _spelled_end(self, answer: str) -> str | None:
-        last = "".join(self.special.findall(answer.rstrip()[-100:])[-1:])
-        if last and answer.rstrip().endswith(last) and self._is_token(last, last):
-            return last if self.tokenizer.special_ids[last] in self.stop_ids else None
-        return None
+    def without_spelled_ends(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        return self._stripped(turns, self.tokenizer.start_token or "")
 
 
 def template_for(tokenizer: Tokenizer) -> Template:

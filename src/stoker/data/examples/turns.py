@@ -82,8 +82,7 @@ def _goes_on(before: Turn, call: Turn) -> bool:
 
 def _turns_of(fields: dict[str, Any]) -> Iterator[Turn]:
     """Removes from `fields` those that it reads."""
-    exchange = next((pair for pair in EXCHANGES if fields.keys() >= set(pair)), None)
-    if exchange and not _role(fields):
+    if exchange := exchange_of(fields):
         if (system := as_text(fields.pop("system", None))).strip():
             yield Turn("system", system)
         yield Turn("user", as_text(fields.pop(exchange[0])))
@@ -140,6 +139,17 @@ def fields_of(message: Any) -> dict[str, Any]:
 
 def _role(fields: Mapping[str, Any]) -> str:
     return str(fields.get("role") or fields.get("from") or "").strip().lower()
+
+
+def exchange_of(fields: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The names of the question and the answer, if this one object holds both."""
+    pairs = (pair for pair in EXCHANGES if fields.keys() >= set(pair))
+    return None if _role(fields) else next(pairs, None)
+
+
+def holds_answer(fields: Mapping[str, Any]) -> bool:
+    role = _role(fields)
+    return role in CALL_ROLES or ROLES.get(role) == "assistant" or bool(exchange_of(fields))
 
 
 def require_role(fields: Mapping[str, Any], known: Sequence[str]) -> str:

@@ -167,7 +167,17 @@ def open_corpus(
         tokenizer = cache.tokenizer(corpora, replace(settings, vocab_size=bpe_vocab_size))
     tokenizer.use(replace(tokenizer.prompting, parse_special_tokens=data.parse_special_tokens))
     stores, eval_stores = (tokenised(each, tokenizer, cache) for each in (sources, eval_sources))
+    _serve_as_chat_model(tokenizer, stores)
     return Corpus(tokenizer, stores, eval_stores, data, bpe_vocab_size)
+
+
+def _serve_as_chat_model(tokenizer: Tokenizer, stores: Sequence[Store]) -> None:
+    """Any chat teaches the template. If most documents are chats, prompts go through it too."""
+    chats = sum(store.info.account.templated for store in stores)
+    if chats and tokenizer.chat_template:
+        tokenizer.knows_template = True
+        if 2 * chats > sum(store.info.documents for store in stores):
+            tokenizer.use(replace(tokenizer.prompting, format="chat"))
 
 
 def _raw_files(sources: Sequence[Source]) -> set[Path]:

@@ -10,6 +10,7 @@ from stoker import console
 from stoker.config.settings import DataSettings
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow, ColumnTemplate, text_problem
+from stoker.data.pretrain.framing import Framing
 from stoker.data.readers import Columns, Record, is_plain_text, read_records
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.errors import StokerError
@@ -55,8 +56,8 @@ class Documents:
         self.template = ColumnTemplate(settings.text)
         self.left_out, self.account = LeftOut(), Account()
 
-    def read(self, label: str, tokenizer: Tokenizer | None = None) -> Iterator[Text]:
-        """One pass over the files. With a `tokenizer`, its special spellings are counted."""
+    def read(self, label: str) -> Iterator[Text]:
+        """One pass over the files."""
         self.left_out, self.account = LeftOut(), Account()
         done, found_text = 0, False
         with console.progress_bar(label, self.bytes_on_disk) as show:
@@ -65,8 +66,6 @@ class Documents:
                     file, lambda position, done=done: show(done + position)
                 ):
                     found_text = True
-                    if tokenizer:
-                        self.account.add_text(text.text, tokenizer)
                     yield text
                 done += file.stat().st_size
         if not found_text:
@@ -76,10 +75,11 @@ class Documents:
 
     def sample_account(self, tokenizer: Tokenizer | None) -> Account:
         """From the start of the first files, for a plan that does not read them all."""
+        framing = Framing(tokenizer, self.settings.reader_version) if tokenizer else None
         for file in self.files[:SAMPLED_FILES]:
-            for text in itertools.islice(self._read_file(file, lambda at: None), SAMPLED_TEXTS):
-                if tokenizer:
-                    self.account.add_text(text.text, tokenizer)
+            texts = list(itertools.islice(self._read_file(file, lambda at: None), SAMPLED_TEXTS))
+            if framing:
+                list(framing.passages(texts, self.account))  # for what it counts
         return self.account
 
     def _read_file(self, file: Path, on_position: Callable[..., None]) -> Iterator[Text]:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -12,9 +12,11 @@ import numpy as np
 
 from stoker import files
 from stoker.console import tr
+from stoker.data.account import Account
 from stoker.data.prefetch import prefetch
 from stoker.data.pretrain import indexed
 from stoker.data.pretrain.documents import Documents, Text
+from stoker.data.pretrain.framing import Framing, Passage
 from stoker.data.pretrain.holdout import DOCUMENT_ROW, choose_validation
 from stoker.data.pretrain.store import Store, StoreInfo, entropy
 from stoker.data.readers import DECOMPRESSORS
@@ -33,18 +35,22 @@ def write_store(
     documents: Documents, tokenizer: Tokenizer, prefix: Path, with_tokenizer: bool = False
 ) -> Store:
     dtype = indexed.token_dtype(tokenizer.vocab_size)
+    framing = Framing(tokenizer, documents.settings.reader_version)
+    texts = documents.read(tr("Tokenising", "正在分词"))
+    text_account = Account()
+    cut = cut_into_passages(texts, tokenizer, keep_whole=framing.is_templated)
+    passages = framing.passages(cut, text_account)
     with indexed.building_store(prefix, "json", "tokenizer", "rows") as partial:
         with partial["bin"].open("wb") as tokens_file, partial["rows"].open("wb") as rows_file:
             writer = _Writer(tokenizer, dtype, tokens_file, rows_file)
-            texts = documents.read(tr("Tokenising", "正在分词"), tokenizer)
-            passages = cut_into_passages(texts, tokenizer)
-            batches = prefetch(_batched(passages))
-            encoded = ((b, tokenizer.encode_batch([p.text for p in b])) for b in batches)
+            encoded = ((batch, framing.encode(batch)) for batch in prefetch(_batched(passages)))
             for batch, ids in prefetch(encoded, depth=1):
                 writer.add(batch, ids)
         indexed.write_index(partial["idx"], dtype, partial["rows"], DOCUMENT_ROW)
         info = writer.info(partial["rows"])
-        info.left_out, info.account = documents.left_out, documents.account
+        info.left_out = documents.left_out
+        text_account.add_columns(documents.account.used, documents.account.unused)
+        info.account = text_account
         partial["json"].write_text(info.to_json())
         partial["rows"].unlink()
         if with_tokenizer:
@@ -65,12 +71,16 @@ def estimated_text_bytes(documents: Documents) -> int:
     return sum(p.stat().st_size * (3 if p.suffix.lower() in packed else 1) for p in documents.files)
 
 
-def cut_into_passages(texts: Iterable[Text], tokenizer: Tokenizer) -> Iterator[Text]:
+def cut_into_passages(
+    texts: Iterable[Text], tokenizer: Tokenizer, keep_whole: Callable[[str], bool] | None = None
+) -> Iterator[Text]:
     """Splits long documents for parallel tokenising, without changing their tokens."""
     carried = ""
     for text, ends_document in texts:
         text, start = carried + text, 0
         while len(text) - start > 2 * PASSAGE_CHARS:
+            if start == 0 and ends_document and keep_whole and keep_whole(text):
+                break
             cut = _find_cut(text, start + PASSAGE_CHARS, tokenizer)
             yield Text(text[start:cut], False)
             start = cut
@@ -92,8 +102,8 @@ def _find_cut(text: str, earliest: int, tokenizer: Tokenizer) -> int:
     return earliest
 
 
-def _batched(passages: Iterable[Text]) -> Iterator[list[Text]]:
-    batch: list[Text] = []
+def _batched(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    batch: list[Passage] = []
     size = 0
     for passage in passages:
         batch.append(passage)
@@ -119,15 +129,9 @@ class _Writer:
         self.store_hash, self.document_hash = hashlib.sha256(), hashlib.sha256()
         self.documents = self.bytes = self.document_tokens = 0
 
-    def add(self, passages: list[Text], encoded: list[list[int]]) -> None:
+    def add(self, passages: list[Passage], encoded: list[list[int]]) -> None:
         rows: list[tuple[int, int]] = []
-        parses = self.tokenizer.prompting.parse_special_tokens
-        for (text, ends_document), ids in zip(passages, encoded, strict=True):
-            # Text that is already templated may spell these two itself.
-            if self.document_tokens == 0 and not (parses and ids[:1] == self.tokenizer.opening_ids):
-                ids[:0] = self.tokenizer.opening_ids
-            if ends_document and not (parses and ids[-1:] == [self.tokenizer.end_id]):
-                ids.append(self.tokenizer.end_id)
+        for (text, ends_document, *_), ids in zip(passages, encoded, strict=True):
             content = text.encode()
             self.bytes += len(content)
             self.document_hash.update(content)
