@@ -33,9 +33,7 @@ def dpo(stoker, base, preferences, run):
 )
 def test_it_starts_at_ln_2_learns_and_exports(dpo, stoker, run, tmp_path, own):
     dpo({"train.steps": 25} | own)
-    assert metric(run, "loss")[0][1] == pytest.approx(
-        math.log(2), abs=1e-3 if "train.precision" in own else 1e-6
-    )
+    assert metric(run, "loss")[0][1] == pytest.approx(math.log(2), abs=1e-6)
     assert metric(run, "val_reward_accuracy")[-1][1] > 0.8
     best, worst = events(run, "ranked_sample")[-2:]
     assert best["score"] > worst["score"]

@@ -15,7 +15,7 @@ _ZERO = torch.zeros((), dtype=torch.bfloat16, device="cpu")
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if _uses_reference():
         return torch.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
-    if x.is_cpu and torch.is_grad_enabled():
+    if x.is_cpu and _rounds_as_in_training(x):
         return _CpuRMSNorm.apply(x, weight.float(), eps)
     if x.is_cpu and x.numel() == x.size(-1) and x.dtype == weight.dtype == torch.bfloat16:
         # For one token, op dispatch dominates, and PyTorch's CPU version runs a dozen ops.
@@ -26,10 +26,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     # With 16-bit inputs, the CPU kernel accumulates the weight's gradient in 16 bits: inaccurate.
-    if _uses_reference() or (x.is_cpu and torch.is_grad_enabled()):
+    if _uses_reference() or (x.is_cpu and _rounds_as_in_training(x)):
         normed = torch.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps)
         return normed.to(x.dtype)
     return torch.layer_norm(x, weight.shape, weight.to(x.dtype), bias.to(x.dtype), eps)
+
+
+def _rounds_as_in_training(x: Tensor) -> bool:
+    """All but decoding, so that a reference model's pass equals the policy's in 16 bits too."""
+    is_decoding = torch.is_inference_mode_enabled() or (x.ndim > 2 and x.size(1) == 1)
+    return torch.is_grad_enabled() or not is_decoding
 
 
 def _uses_reference() -> bool:
