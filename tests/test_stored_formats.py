@@ -13,6 +13,7 @@ from stoker.config.parsing import CONFIG_VERSION, read_config
 from stoker.data.pretrain.store import STORE_VERSION, Store
 from stoker.data.tokenizer import open_tokenizer
 from stoker.data.tokenizer.base import TOKENIZER_VERSION
+from stoker.output_marks import MANIFEST_VERSION
 from stoker.trainer.run_folder import DATA_VERSION
 
 
@@ -29,6 +30,7 @@ def loss_of(stoker, model, data):
         ("run/checkpoints/step-00000002/state.json", "version", CHECKPOINT_VERSION),
         ("run/tokenizer/tokenizer_config.json", "stoker_version", TOKENIZER_VERSION),
         ("store.json", "version", STORE_VERSION),
+        ("export/stoker_export.json", "version", MANIFEST_VERSION),
     ],
 )
 def test_every_version_has_a_sample(file, key, version):
@@ -78,7 +80,7 @@ def test_an_export_is_still_known_as_ours(stoker, stored):
     assert "Exported" in stoker("export", "run", "--out", "export").out
 
 
-@pytest.mark.parametrize("stored", ["0.2"], indirect=True)
+@pytest.mark.parametrize("stored", ["0.2", "0.3"], indirect=True)
 @pytest.mark.parametrize("name", ["dpo-run", "grpo-run"])
 def test_a_run_on_rewards_resumes_on_its_curve_without_its_base(stoker, stored, name):
     """The one has its reference's file, and the other the samples of an unfinished round."""

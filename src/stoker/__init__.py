@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from stoker.monitor.monitor import Monitor
 
 __all__ = ["Monitor", "StokerError", "diagnose", "dpo", "finetune", "grpo", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _HOMES = {
     "train": "stoker.api",
     "finetune": "stoker.api",
