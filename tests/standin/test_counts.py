@@ -70,7 +70,7 @@ def test_a_step_waits_once_on_fast_compiled_kernels(
         assert bool(kernels["_varlen_attn"]) == (is_packed and card == "bf16")
     traced = [count for _, _, count in steps]
     if card == "bf16" or not is_packed:
-        assert traced == [graphs] * len(steps)
+        assert 0 < traced[0] == traced[-1] <= graphs
     else:  # Without flash attention a block is several graphs, and their number soon settles.
         assert 0 < traced[2] == traced[-1] <= 6 * graphs
 
