@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -121,6 +122,24 @@ def test_a_subject_is_not_taken_for_a_split(tmp_path, scored, others):
 def test_what_may_be_a_test_file_is_not_trained_on(tmp_path, held_out):
     write(tmp_path, {"questions.csv": b"", held_out: b""})
     assert names(find_files([str(tmp_path)], DataSettings()).files) == ["questions.csv"]
+
+
+def test_a_manifest_beside_the_training_file_is_listed_and_not_read(tmp_path):
+    more = {"more.json": b'{"data": [{"text": "a"}]}', "manifest.json": b'{"kept": 1}'}
+    write(tmp_path, {"train.jsonl": ROW} | more)
+    found = find_files([str(tmp_path)], DataSettings())
+    assert names(found.files) == ["more.json", "train.jsonl"]
+    assert [names(files) for files in found.left_out.values()] == [["manifest.json"]]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list"])
+def test_each_way_that_pandas_writes_json_gives_the_rows(tmp_path, orient):
+    frame = pandas.DataFrame({"text": ["小猫", "b", "c"], "id": [7, 8, 9]}, index=[3, 10, 2])
+    content = (
+        json.dumps(frame.to_dict(orient)) if orient == "list" else frame.to_json(orient=orient)
+    )
+    write(tmp_path, {"rows.json": content.encode()})
+    assert texts(tmp_path) == ["小猫", "b", "c"]
 
 
 def test_reader_version_1_reads_every_file_that_it_knew(tmp_path):

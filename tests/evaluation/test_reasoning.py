@@ -1,17 +1,22 @@
 """Scores read the answer after any reasoning, and a tie is no answer."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support import tune_words, write_rows
 
 from stoker.config.settings import DataSettings
+from stoker.data.account import Account
 from stoker.data.examples.questions import read_questions
 from stoker.evaluation import predictions
 from stoker.evaluation.multiple_choice import Asking, Benchmark
 from stoker.inference.reasoning import answer_of, opens_reasoning
 from stoker.objectives import rollouts
+from stoker.objectives.builtin_rewards import pattern_reward
+from stoker.objectives.rollouts import Sampler
 from stoker.trainer.trained import open_trained
 
 
@@ -79,3 +84,12 @@ def test_a_tie_is_no_right_answer(base, tmp_path):
     benchmark = Benchmark.of("exam", [file], trained.tokenizer, trained.settings, Asking(32))
     scores = benchmark.scores(np.array([-1, -2, -3, -3, -4, -4.01]))
     assert scores["accuracy"] == scores["accuracy_norm"] == pytest.approx(1 / 3)
+
+
+def test_a_format_reward_sees_the_tag_that_the_prompt_opened():
+    tokenizer = SimpleNamespace(decode="".join, control_tokens=re.compile("<end>"))
+    sampler = SimpleNamespace(tokenizer=tokenizer, text_of=lambda prompt, tokens: "".join(tokens))
+    store = SimpleNamespace(place=str, columns=lambda number: {"row": {}}, account=Account())
+    answer = Sampler._answer(sampler, store, 0, ["Sum?", "<think>\n"], ["Hm.", "</think>", "4"])
+    assert pattern_reward("^<think>.*</think>.+")(answer.whole, answer.after_reasoning) == 1
+    assert (answer.text, answer.after_reasoning) == ("Hm.</think>4", "4")  # as TRL gives it

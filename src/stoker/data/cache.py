@@ -53,7 +53,7 @@ class Cache:
 
     def store(self, documents: Documents, tokenizer: Tokenizer) -> Store:
         framing = Framing(tokenizer, documents.settings.reader_version)
-        recipe = [tokenizer.fingerprint, *framing.recipe()]
+        recipe = [tokenizer.cache_key(), *framing.recipe()]
         prefix = self.folder / f"store-{_key([documents], recipe)}"
         with self._entry(prefix):
             # Without its JSON file a store would still open, but with another validation split.
@@ -72,7 +72,7 @@ class Cache:
             builder.encoder.template.stop_ids,
         ]
         framing += [{k: v for k, v in asdict(data).items() if k not in _NOT_IN_EXAMPLES}]
-        recipe = [EXAMPLES_VERSION, tokenizer.fingerprint, *framing, *builder.recipe()]
+        recipe = [EXAMPLES_VERSION, tokenizer.cache_key(), *framing, *builder.recipe()]
         prefix = self.folder / f"examples-{_key([Documents(builder.files, data)], recipe)}"
         with self._entry(prefix):
             if (cached := _whole(ExampleStore, prefix)) is not None:

@@ -1,7 +1,9 @@
 """From the paths that a user gives to the files that they mean."""
 
+import contextlib
 import glob
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +18,9 @@ from stoker.data.pretrain.store import is_ours
 from stoker.data.readers import (
     DECOMPRESSORS,
     READERS,
+    Columns,
     is_plain_text,
+    read_records,
     require_reader,
     suffix_of,
     uncompressed_name,
@@ -27,6 +31,7 @@ from stoker.output_marks import MANIFEST
 
 PREDICTIONS = ".predictions.jsonl"
 METRICS = "metrics.jsonl"
+MOST_MANIFEST_BYTES = 1 << 20
 # A folder that holds all of one of these is a cache, a tokenizer, a model or a run, and no corpus.
 _NOT_A_CORPUS = [
     ("CACHEDIR.TAG",),
@@ -256,6 +261,23 @@ def _choose_split(found: Found, path: Path, use: Split, data: DataSettings) -> N
             found.files = [file for file in found.files if splits[file] != split]
         elif split != chosen and not (use == "train" and split is None):
             found.leave_out(files, reason)
+    if is_current and use == "train" and "train" in splits.values():
+        train = next(file for file, split in splits.items() if split == "train")
+        unsplit = [file for file in found.files if splits[file] is None]
+        found.leave_out([file for file in unsplit if _describes(file, train, data)], CARD)
+
+
+def _describes(file: Path, train: Path, data: DataSettings) -> bool:
+    """A manifest or a report: a small JSON object that names none of the training columns."""
+    if file.suffix.lower() != ".json" or file.stat().st_size > MOST_MANIFEST_BYTES:
+        return False
+    if not (content := file.read_bytes()).lstrip().startswith(b"{") or is_plain_text(train, data):
+        return False
+    any_columns = Columns([()], "", everything=True)
+    with contextlib.closing(read_records(train, any_columns, data)) as records:
+        names = [name for record in itertools.islice(records, 1) for name in record.values]
+    spellings = {json.dumps(name, ensure_ascii=way) for name in names for way in (True, False)}
+    return bool(names) and not any(spelling.encode() in content for spelling in spellings)
 
 
 def _fixed_part(pattern: str) -> Path:

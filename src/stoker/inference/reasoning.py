@@ -26,8 +26,13 @@ _ANSWER_TAGS = re.compile(
 
 def opens_reasoning(prompt: str) -> bool:
     """Whether the model's first word is already reasoning, as under DeepSeek-R1's template."""
-    end = prompt.rstrip()
-    return any(mark.end() == len(end) for mark in _OPENS.finditer(end))
+    return bool(opening_of(prompt))
+
+
+def opening_of(prompt: str) -> str:
+    """The tag that opens reasoning at the prompt's end, if any, with the white space after it."""
+    end = len(prompt.rstrip())
+    return next((prompt[m.start() :] for m in _OPENS.finditer(prompt) if m.end() == end), "")
 
 
 def after_reasoning(text: str, is_open: bool = False) -> str:

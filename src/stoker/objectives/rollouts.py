@@ -13,7 +13,7 @@ from stoker.data.shuffle import derive_seed
 from stoker.distributed.layout import Layout
 from stoker.errors import RewardError
 from stoker.inference.generate import generate
-from stoker.inference.reasoning import MARKER_TOKENS, after_reasoning, opens_reasoning
+from stoker.inference.reasoning import MARKER_TOKENS, after_reasoning, opening_of
 from stoker.inference.sampling import PolicySampling
 from stoker.model.decoder import Decoder
 from stoker.objectives.rewards import Reward, scores_of
@@ -187,12 +187,13 @@ class Sampler:
     ) -> Answer:
         whole = self.text_of(prompt, tokens)
         # The reasoning's tags may be special tokens themselves, so it is taken off first.
-        is_open = opens_reasoning(self.tokenizer.decode(prompt[-MARKER_TOKENS:]))
+        opening = opening_of(self.tokenizer.decode(prompt[-MARKER_TOKENS:]))
         text, answer = (
             self.tokenizer.control_tokens.sub("", each)
-            for each in (whole, after_reasoning(whole, is_open))
+            for each in (whole, after_reasoning(whole, bool(opening)))
         )
-        return Answer(store.place(number), _told(store, number), text, list(tokens), whole, answer)
+        place, told = store.place(number), _told(store, number)
+        return Answer(place, told, text, list(tokens), opening + whole, answer)
 
     def text_of(self, prompt: list[int], tokens: list[int]) -> str:
         """Decoded after the prompt's last tokens, on which a leading space may depend."""

@@ -21,7 +21,7 @@ class Answer(NamedTuple):
     told: Mapping[str, Any]  # the store's `prompt`, `answer` and `row`
     text: str  # without special tokens
     ids: list[int]
-    whole: str  # with them
+    whole: str  # with them, and after the reasoning's opening tag if the prompt wrote it
     after_reasoning: str
 
 

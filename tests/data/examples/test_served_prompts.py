@@ -146,6 +146,12 @@ def test_answers_follow_the_prompts_that_serve_them(name):
         for kind in "plain", "reasoning":
             check_chat(ours, theirs, CHATS[kind], None, {"enable_thinking": thinks})
 
+    # A run saves the template with what it lacked, and must resume on the same tokens.
+    saved, turns = tokenizers_with(real(name))[0], turns_of(CHATS["tools"], [], TOOLS, {})
+    saved.chat_template = template_for(ours).full_source
+    before, after = (list(answers_of(Encoder(template_for(t)), turns)) for t in (ours, saved))
+    assert before == after and stop_ids(saved) == stop_ids(ours)
+
     served, chat = ServedPrompt(ours), [*PLAIN[:2], user("Cake?")]
     trained = ours.decode(TextGenerator(None, ours).encode(turns_of(chat, [], None, {})))
     options = {"add_generation_prompt": True, "tokenize": False}

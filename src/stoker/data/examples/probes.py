@@ -241,11 +241,17 @@ class Habits:
     def call_closing(self, kwargs: Kwargs = NO_KWARGS, tools: Sequence[Any] | None = _TOOLS) -> str:
         """The token after a call, if it is not an answer's: Llama's `<|eom_id|>`, for one."""
         closing = self.form(kwargs).closing
-        text = self._tried([_QUESTION, _call_and_result()[0]], False, tools=tools, kwargs=kwargs)
-        tail = text.partition(_VALUE)[2]
+        call = _call_and_result()[0]
+        once, twice = (
+            self._tried([_QUESTION, answer], False, self.full_source, tools=tools, kwargs=kwargs)
+            for answer in (call, call | {"tool_calls": call["tool_calls"] * 2})
+        )
+        tail = once.partition(_VALUE)[2]
         if not closing or closing.strip() in tail:
             return ""
-        return "".join(self.special.findall(tail)[-1:])
+        token = "".join(self.special.findall(tail)[-1:])
+        between_calls = twice.partition(_VALUE)[2].rpartition(_VALUE)[0]
+        return "" if token in between_calls else token  # It may close one call, and not the turn.
 
     @cached_property
     def end_tokens(self) -> list[str]:

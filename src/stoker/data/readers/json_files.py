@@ -45,6 +45,28 @@ def _wrapped_rows(value: Any, columns: Columns) -> list[Any] | None:
     return lists[0] if len(lists) == 1 else None
 
 
+def _table_rows(value: Any, columns: Columns) -> list[Any] | None:
+    """The rows of a whole table in one object, as pandas' `to_json` and `to_dict` write it."""
+    if columns.reader_version < 3 or not (isinstance(value, dict) and value):
+        return None
+    parts = list(value.values())
+    if {"columns", "data"} <= value.keys() <= {"columns", "index", "data"}:  # orient="split"
+        if all(isinstance(part, list) for part in (*parts, *value["data"])):
+            return [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
+    elif all(isinstance(part, dict) for part in parts):
+        if all(map(str.isdecimal, value)):  # orient="index"
+            return parts
+        index = parts[0].keys()
+        if index and all(map(str.isdecimal, index)) and all(p.keys() == index for p in parts):
+            return [{name: value[name][row] for name in value} for row in index]  # the default
+    elif all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts):
+        # Lists of messages are one row's, and a lone list of strings is one text's lines.
+        has_messages = any(isinstance(part[0], dict) for part in parts)
+        if len(parts) > 1 and not has_messages:
+            return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
+    return None
+
+
 def _json_problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
@@ -117,7 +139,9 @@ def read_json(file: IO[str], columns: Columns) -> Rows:
             return
         if end - position > MAX_RECORD_CHARS:
             raise too_long(line)
-        if not open_arrays and (rows := _wrapped_rows(value, columns)):
+        if not open_arrays and (
+            rows := _wrapped_rows(value, columns) or _table_rows(value, columns)
+        ):
             yield from (_json_record(f"row {n}", row, columns) for n, row in enumerate(rows, 1))
         else:
             # Where an array's rows share a line, its number would not tell them apart.

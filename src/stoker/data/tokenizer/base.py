@@ -152,6 +152,10 @@ class Tokenizer(ABC):
         parts = [*self._rules(), self.opening_ids, self.end_id]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
+    def cache_key(self) -> list[Any]:
+        """Stores record the fingerprint, so it cannot grow. This adds whatever it leaves out."""
+        return [self.fingerprint]
+
     def save(self, folder: Path) -> None:
         """As files that `open_tokenizer` reads."""
         config = {

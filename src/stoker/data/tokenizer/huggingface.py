@@ -27,6 +27,11 @@ _NO_PREFIX = {
     '"add_prefix_space": true': '"add_prefix_space": false',
 }
 
+_MODEL_OPTIONS = (
+    *("byte_fallback", "ignore_merges", "fuse_unk", "unk_token"),
+    *("continuing_subword_prefix", "end_of_word_suffix"),
+)
+
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(
@@ -140,6 +145,11 @@ class HuggingFaceTokenizer(Tokenizer):
         added = {token["content"]: token["id"] for token in description["added_tokens"]}
         splitting = [description["normalizer"], description["pre_tokenizer"]]
         return [model["vocab"], model.get("merges"), added, splitting]
+
+    def cache_key(self) -> list[Any]:
+        model, added = self.backend.model, self.backend.get_added_tokens_decoder()
+        options = [type(model).__name__, *(getattr(model, name, None) for name in _MODEL_OPTIONS)]
+        return [self.fingerprint, options, [added[id_].__getstate__() for id_ in sorted(added)]]
 
     def _save_vocabulary(self, folder: Path) -> dict[str, Any]:
         files.write_text(folder / "tokenizer.json", self.backend.to_str())

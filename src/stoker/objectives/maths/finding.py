@@ -28,6 +28,7 @@ _JOINER = r" ?[-+*/^×÷] ?|:(?=\d\d?(?!\d))|,(?=\d)"  # an operator, or the sig
 _FORMULA = rf"(?:(?<![A-Za-z0-9)])-)?(?>{_OPERAND})(?:(?:{_JOINER})?-?(?>{_OPERAND}))*"
 _FORMULA += rf"(?:%| ?{SCALE})?"
 _FORMULAS = re.compile(f"{_LATEX}|{_FORMULA}")
+OR = re.compile(r",?\s*(?:\\text\{ ?or ?\}|\bor\b|或)\s*(?:[A-Za-z]\s*=\s*)?")
 _LATEX_SPANS = re.compile(_LATEX)
 _COMMANDS = re.compile(
     r"\\(?:text[a-z]*|math[a-z]+|mbox|begin|end)\s*\{[^{}]*\}(?:\{[lcr|]+\})?|\\[A-Za-z]+"
@@ -45,13 +46,13 @@ def count_words(text: str) -> int:
 
 def formulas(text: str) -> list[str]:
     """Each number with all that it is part of: the 2 of `\\sqrt{2}` is never taken alone."""
-    found = []
-    for match in _FORMULAS.finditer(text):
-        if match.lastgroup:
-            found.append(f"${match[match.lastgroup].strip()}$")
-        elif re.search(r"[\d\\π]", match[0]):
-            found.append(match[0])
-    return found
+    return list(filter(None, map(_formula_of, _FORMULAS.finditer(text))))
+
+
+def _formula_of(match: re.Match[str]) -> str:
+    if match.lastgroup:
+        return f"${match[match.lastgroup].strip()}$"
+    return match[0] if re.search(r"[\d\\π]", match[0]) else ""
 
 
 def marked_answer(text: str) -> str | None:
@@ -83,7 +84,19 @@ def final_answer(text: str) -> str:
     for bare in (announced_answer(text), whole.strip("* ")):
         if bare and not count_words(bare) and re.search(r"\w", bare):
             return bare
-    return next(reversed(formulas(text)), "")
+    return _last_formulas(text)
+
+
+def _last_formulas(text: str) -> str:
+    """The last formula, with those that "or" joins to it: two roots, or two guesses."""
+    chain: list[re.Match[str]] = []
+    for match in filter(_formula_of, _FORMULAS.finditer(text)):
+        is_joined = chain and OR.fullmatch(text, chain[-1].end(), match.start())
+        chain = [*chain, match] if is_joined else [match]
+    found = list(map(_formula_of, chain))
+    if len(found) < 2:
+        return "".join(found)
+    return "$" + r" \text{ or } ".join(formula.strip("$") for formula in found) + "$"
 
 
 def _last_boxes(text: str) -> list[str]:

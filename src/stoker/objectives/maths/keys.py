@@ -72,6 +72,8 @@ def _is_product(letters: str) -> bool:
 
 
 def _is_number(answer: str, number: Number) -> bool:
+    if len(guesses := finding.OR.split(answer)) > 1:  # "50% or 0.5" is right, and "1 or 2" is not.
+        return all(_is_number(guess.strip("$ "), number) for guess in guesses)
     answer = _CALCULATOR_NOTE.sub("", answer)
     if "," not in re.sub(r"\d,\d|\{,\}|,\\!|\\,", "", answer):  # `x=1, y=2` is not 2.
         is_latex = answer.startswith("$") and answer.endswith("$") and "=" in answer
