@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 LLAMA_CPP := $(CURDIR)/.venv/llama.cpp
+OLLAMA := $(CURDIR)/.venv/ollama
 OLDEST := $(CURDIR)/.venv/oldest
 NEWEST := $(CURDIR)/.venv/newest
 
@@ -65,16 +66,18 @@ test-newest: $(NEWEST)/.ready
 test-oldest test-newest:
 	$(TEST_VERBS) $(<D)/bin/python -m pytest tests/test_versions.py
 
-# The GGUF tests run llama.cpp and Ollama, and skip where those are missing.
+# The GGUF tests run llama.cpp and Ollama, and skip where those are missing. Each of the two
+# brings its own libggml, so they cannot share an environment.
 test-all: $(READY)
 	$(MAKE) test-cuda CUDA_TESTS=
 	@if command -v micromamba >/dev/null; then $(MAKE) test-oldest test-newest; \
 	else echo "Without micromamba, the oldest and newest versions are not tested."; fi
 	@if [ -z "$$STOKER_LLAMA_CPP" ] && ! command -v llama-perplexity >/dev/null \
-		&& [ ! -x "$(LLAMA_CPP)/bin/llama-perplexity" ] && command -v micromamba >/dev/null; then \
-		micromamba create -q -y -p "$(LLAMA_CPP)" -c conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'; \
+		&& [ ! -x "$(OLLAMA)/bin/ollama" ] && command -v micromamba >/dev/null; then \
+		$(CONDA_ENV) -p "$(LLAMA_CPP)" 'llama.cpp=*=cpu*' && $(CONDA_ENV) -p "$(OLLAMA)" 'ollama=*=cpu*'; \
 	fi
-	STOKER_LLAMA_CPP="$${STOKER_LLAMA_CPP:-$(LLAMA_CPP)/bin}" $(BIN)/pytest -n 2 --dist loadgroup
+	STOKER_LLAMA_CPP="$${STOKER_LLAMA_CPP:-$(OLLAMA)/bin:$(LLAMA_CPP)/bin}" \
+		$(BIN)/pytest -n 2 --dist loadgroup
 
 # `make gpu-check REHEARSE=1` runs a tiny version on any device.
 # It needs no install: without .venv it uses $(PYTHON).

@@ -1,4 +1,4 @@
-"""The real llama.cpp and Ollama as oracles, from the folder STOKER_LLAMA_CPP or from PATH."""
+"""The real llama.cpp and Ollama as oracles, from the folders in STOKER_LLAMA_CPP or from PATH."""
 
 import contextlib
 import json

@@ -205,7 +205,7 @@ def served(request, decoder, tokenizer, out):
     kind = request.param.split()[-1]
     tokenizer = open_tokenizer(SMOL) if request.param == "own chat" else tokenizer
     tokenizer.use(Prompting(kind, ' """\n{{ .System }}\'\\　答：'))
-    tokenizer.sampling_defaults = {"temperature": 0.25, "top_k": 7}
+    tokenizer.sampling_defaults = {"do_sample": True, "temperature": 0.25, "top_k": 7}
     model = decoder(vocab_size=tokenizer.vocab_size, width=64, heads=2)
     write_gguf(out, model, tokenizer, None)
     history = [Turn("user", "The cat 12"), Turn("assistant", "月亮"), Turn("user", "A dog")]

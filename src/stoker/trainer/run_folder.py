@@ -181,7 +181,7 @@ class RunFolder:
 
     def key(self) -> str | None:
         """A hash of all that the run began from, for its derived files. Old runs have none."""
-        return self._record().get("key")
+        return self._record().get("key") if self.exists() else None
 
     def reward_fingerprint(self) -> str | None:
         return self._record().get("reward_fingerprint")
