@@ -231,10 +231,8 @@ def _of_other_formats(files: Sequence[Path], data: DataSettings) -> list[Path]:
 
 def _choose_split(found: Found, path: Path, use: Split, data: DataSettings) -> None:
     root = path if path.is_dir() else _fixed_part(str(path))
-    relatives, is_current = (
-        [file.relative_to(root) for file in found.files],
-        data.reader_version >= 3,
-    )
+    relatives = [file.relative_to(root) for file in found.files]
+    is_current = data.reader_version >= 3
     named = splits_of(relatives, use) if is_current else map(split_named_in, relatives)
     splits = dict(zip(found.files, named, strict=True))
     chosen = next((split for split in _PREFERRED[use] if split in splits.values()), None)
@@ -264,20 +262,29 @@ def _choose_split(found: Found, path: Path, use: Split, data: DataSettings) -> N
     if is_current and use == "train" and "train" in splits.values():
         train = next(file for file, split in splits.items() if split == "train")
         unsplit = [file for file in found.files if splits[file] is None]
-        found.leave_out([file for file in unsplit if _describes(file, train, data)], CARD)
+        found.leave_out(_manifests(unsplit, train, data), CARD)
 
 
-def _describes(file: Path, train: Path, data: DataSettings) -> bool:
-    """A manifest or a report: a small JSON object that names none of the training columns."""
-    if file.suffix.lower() != ".json" or file.stat().st_size > MOST_MANIFEST_BYTES:
-        return False
-    if not (content := file.read_bytes()).lstrip().startswith(b"{") or is_plain_text(train, data):
-        return False
+def _manifests(files: list[Path], train: Path, data: DataSettings) -> list[Path]:
+    """Manifests and reports: small JSON objects that name none of the training columns."""
+    objects = list(filter(_is_small_json_object, files))
+    if not objects or is_plain_text(train, data):
+        return []
     any_columns = Columns([()], "", everything=True)
     with contextlib.closing(read_records(train, any_columns, data)) as records:
         names = [name for record in itertools.islice(records, 1) for name in record.values]
     spellings = {json.dumps(name, ensure_ascii=way) for name in names for way in (True, False)}
-    return bool(names) and not any(spelling.encode() in content for spelling in spellings)
+
+    def names_a_column(file: Path) -> bool:
+        content = file.read_bytes()
+        return any(spelling.encode() in content for spelling in spellings)
+
+    return [file for file in objects if names and not names_a_column(file)]
+
+
+def _is_small_json_object(file: Path) -> bool:
+    is_small = file.suffix.lower() == ".json" and file.stat().st_size <= MOST_MANIFEST_BYTES
+    return is_small and file.read_bytes().lstrip().startswith(b"{")
 
 
 def _fixed_part(pattern: str) -> Path:

@@ -25,8 +25,9 @@ class CompiledBlocks:
         self.graphs = 0  # Dynamo may trace none, and run the blocks as they are without a word.
         # An earlier model's graphs would count toward Dynamo's recompile limit.
         torch.compiler.reset()
+        traces_attention = _can_trace_attention(settings, compute)
         for block in model.all_blocks():
-            if not _can_trace_attention(settings, compute):  # One clean break, and not several.
+            if not traces_attention:  # One clean break, and not several.
                 block.attention.attend = torch.compiler.disable(block.attention.attend)
             compiled = torch.compile(block.forward, mode="reduce-overhead" if cuda_graphs else None)
             block.forward = self._counting_graphs(compiled)  # type: ignore[method-assign]

@@ -242,15 +242,17 @@ class Habits:
         """The token after a call, if it is not an answer's: Llama's `<|eom_id|>`, for one."""
         closing = self.form(kwargs).closing
         call = _call_and_result()[0]
-        once, twice = (
-            self._tried([_QUESTION, answer], False, self.full_source, tools=tools, kwargs=kwargs)
-            for answer in (call, call | {"tool_calls": call["tool_calls"] * 2})
-        )
-        tail = once.partition(_VALUE)[2]
+
+        def after_first_call(calls: int) -> str:
+            chat = [_QUESTION, call | {"tool_calls": call["tool_calls"] * calls}]
+            text = self._tried(chat, False, self.full_source, tools=tools, kwargs=kwargs)
+            return text.partition(_VALUE)[2]
+
+        tail = after_first_call(1)
         if not closing or closing.strip() in tail:
             return ""
         token = "".join(self.special.findall(tail)[-1:])
-        between_calls = twice.partition(_VALUE)[2].rpartition(_VALUE)[0]
+        between_calls = after_first_call(2).rpartition(_VALUE)[0]
         return "" if token in between_calls else token  # It may close one call, and not the turn.
 
     @cached_property
