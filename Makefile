@@ -87,6 +87,7 @@ gpu-check:
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # Versions only: no index, no build tag, and none of the CUDA packages that torch picks by platform.

@@ -26,7 +26,6 @@ parser.add_argument(
 )
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
 parser.add_argument("--litgpt_python", metavar="EXE", help="An interpreter that has litgpt.")
-parser.add_argument("--release", metavar="SRC", help="The src folder of an earlier release.")
 parser.add_argument(
     "--pairs", nargs=3, metavar=("FILE", "SOURCE", "TARGET"), help="For `finetune`."
 )

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import statistics
 import subprocess
 import sys
@@ -14,19 +13,17 @@ import numpy as np
 
 from benchmarks import ROOT
 from stoker import console
-from stoker.config.parsing import checked
-from stoker.convert.huggingface_config import to_hf_config
+from stoker.config.parsing import parse_settings
 from stoker.data.pretrain.corpus import Corpus
 from stoker.device import choose_compute
-from stoker.model.families import FAMILIES
+from stoker.models.native.families import FAMILIES
+from stoker.models.native.hf_config import to_hf_config
 from stoker.planner.memory import Machine
+from stoker.runs.folder import RunFolder
 from stoker.trainer.draft import new_draft
-from stoker.trainer.resolve import resolve
-from stoker.trainer.run_folder import RunFolder
 
 MODULES = {
     "Stoker": "ours",
-    "Release": "ours",
     "Plain loop": "plain",
     "Trainer": "trainer",
     "litgpt": "lit",
@@ -45,17 +42,17 @@ class Contest:
         self.flags = ["train", *(f"--{name}={value}" for name, value in settings.items())]
         # Tokenises the corpus, which nobody is charged for.
         with console.muted():
-            draft = new_draft(checked(settings, ""))
+            draft = new_draft(parse_settings(settings, ""))
             data = draft.open_data(RunFolder(self.folder / "run"))
             machine = Machine.of(choose_compute(draft.settings.train), devices=1)
-        self.settings = resolve(draft.settings, data.facts(), machine)
+        self.settings = draft.resolved(data.facts(), machine)
         self.tokenizer_folder = self.folder / "tokenizer"
         self.tokenizer_folder.mkdir()
         data.tokenizer.save(self.tokenizer_folder)
         self.has_examples = not isinstance(data, Corpus)
         (self._write_examples if self.has_examples else self._write_rows)(data)
         train = self.settings.train
-        self.step_tokens = train.batch_size * train.seq_len
+        self.tokens_per_step = train.batch_size * train.seq_len
         self.peer_micro_batch_size = draft.settings.train.micro_batch_size or train.batch_size
 
     def _write_rows(self, corpus):
@@ -110,8 +107,7 @@ class Contest:
     def start(self, name, steps, **recipe):
         trainer = name.split(", ")[0]
         python = self.arguments.litgpt_python if trainer == "litgpt" else sys.executable
-        source = {"PYTHONPATH": self.arguments.release} if trainer == "Release" else {}
-        return Process([python, "-m", *self.program(name, steps, **recipe)], os.environ | source)
+        return Process([python, "-m", *self.program(name, steps, **recipe)])
 
     def _more_of_job(self, options):
         return {}
@@ -140,10 +136,10 @@ class Contest:
 
 
 class Process:
-    def __init__(self, command, environment):
+    def __init__(self, command):
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
-        self.process = subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
+        self.process = subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
         self.is_waiting = False
 
     def take(self, steps):

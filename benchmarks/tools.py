@@ -12,7 +12,6 @@ import transformers
 from benchmarks import ROOT
 from benchmarks.contest import spread
 from stoker import console
-from stoker.checkpoint.checkpoints import Checkpoints
 from stoker.config.settings import DataSettings, TrainSettings
 from stoker.data.pretrain import indexed
 from stoker.data.pretrain.documents import Documents
@@ -20,8 +19,9 @@ from stoker.data.tokenizer import open_tokenizer
 from stoker.device import choose_compute
 from stoker.inference.generate import generate
 from stoker.inference.sampling import Sampling
-from stoker.model.precision import for_inference
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.models.native.fast_path import for_inference
+from stoker.runs.checkpoints import Checkpoints
 
 SAMPLE_CHARS = 3_000_000
 NEW_TOKENS = 48
@@ -113,7 +113,7 @@ def start(arguments):
     run, step = arguments.scratch / "old", 1_000_000
     _run(*words, "--train.steps", 1, "--eval.tokens", 0, "--out", run)
     checkpoints = Checkpoints(run / "checkpoints")
-    checkpoints.latest().amend({"step": step, "updates": step, "data": {"cursor": step}})
+    checkpoints.latest().update_state({"step": step, "updates": step, "data": {"cursor": step}})
     checkpoints.latest().path.rename(checkpoints.path_of(step))
     logged = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
     with (run / "metrics.jsonl").open("w") as log:
@@ -126,7 +126,7 @@ def start(arguments):
 def generation(arguments):
     for name in arguments.models:
         compute = choose_compute(TrainSettings(cpu_bf16=True))
-        ours = for_inference(open_trained(name).model, compute.device, compute.dtype)
+        ours = for_inference(open_model(name).model, compute.device, compute.dtype)
         load = transformers.AutoModelForCausalLM.from_pretrained
         peers = [load(name, dtype=d).to(compute.device) for d in {torch.float32, compute.dtype}]
         for temperature in 0.0, 0.8:

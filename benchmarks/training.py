@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from benchmarks.contest import Contest, mean_of, spread
-from stoker.kernels.cpu import HAS_BF16
 from stoker.kernels.matmul import onednn_linear
-from stoker.trainer.timing import flops_per_token
+from stoker.kernels.switch import HAS_BF16
+from stoker.trainer.monitoring import flops_per_token
 
 TINY = {"model.layers": 4, "model.width": 128, "train.seq_len": 256}
 BEST = ", bf16" if HAS_BF16 else ""
@@ -28,7 +28,6 @@ EVERYONE = [
 def present(names, arguments):
     names = [name for name in names if arguments.litgpt_python or "litgpt" not in name]
     names = [name for name in names if HAS_BF16 or "bf16" not in name]
-    names = [name for name in names if arguments.release or name != "Release"]
     return [name for name in names if not (arguments.eager and "compiled" in name)]
 
 
@@ -57,8 +56,8 @@ def show(seconds, work, unit, turns):
 def _compare(contest, names, steps_a_turn, warm_up=2):
     turns = contest.in_turns(present(names, contest.arguments), steps_a_turn, warm_up)
     seconds = {name: list(map(mean_of, turns[name])) for name in turns}
-    work = dict.fromkeys(turns, contest.step_tokens) | {
-        "Stalled script": contest.step_tokens * contest.share_not_padding
+    work = dict.fromkeys(turns, contest.tokens_per_step) | {
+        "Stalled script": contest.tokens_per_step * contest.share_not_padding
     }
     show(seconds, work, "tokens", turns)
     return {name: statistics.median(each) for name, each in seconds.items()}
@@ -94,7 +93,7 @@ def small_vocabulary_step_seconds(arguments):
 def small(arguments):
     print("small, 8 x 512 tokens a step")
     settings = {"data.path": arguments.corpora[0], "model.preset": "small", "train.batch_size": 8}
-    names = ["Stoker", "Release", f"Trainer{BEST}", "Stoker, compiled"]
+    names = ["Stoker", f"Trainer{BEST}", "Stoker, compiled"]
     _compare(Contest(arguments, settings), [*names, "Stoker, train.fuse_projections=true"], 2)
 
 
@@ -166,7 +165,7 @@ def large(arguments):
         arguments, settings | {"train.batch_size": taken, "train.micro_batch_size": 2}
     )
     names, before = (
-        ["Stoker", "Release", f"Trainer{BEST}", f"litgpt{BEST}, compiled"],
+        ["Stoker", f"Trainer{BEST}", f"litgpt{BEST}, compiled"],
         matrix_product_speeds(),
     )
     turns = contest.in_turns(present(names, arguments), 1, warm_up=1)

@@ -2,8 +2,8 @@
 
     python examples/grpo_sums.py runs/sums
 
-The model is first pretrained on the sums of a careless pupil, who gets one in four right. GRPO is
-then told only whether each of the model's own answers is right.
+The model is first pretrained on sums of which only one in four is correct. GRPO then rewards each
+of the model's own answers that is correct.
 """
 
 import random
@@ -17,7 +17,7 @@ def main(out: Path) -> None:
     chance = random.Random(0)
     sums = [(a, b) for a in range(30) for b in range(30)]
     chance.shuffle(sums)
-    held_out, known = sums[:100], sums[100:]  # Neither stage sees a held-out sum.
+    held_out, known = sums[:100], sums[100:]  # Neither stage trains on `held_out`.
 
     def careless(a: int, b: int) -> str:
         slip = 0 if chance.random() < 0.25 else chance.choice([-10, -2, -1, 1, 2, 10])

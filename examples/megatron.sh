@@ -4,14 +4,15 @@
 #   examples/megatron.sh DATA_PREFIX SENTENCEPIECE_PREFIX RUN [FLAGS]             PanGu-α
 #   examples/megatron.sh DATA_PREFIX vocab.json RUN --merge-file merges.txt [FLAGS]   GPT-2
 #
-# Later flags win, so FLAGS can add --fp16 or change any size. PROCESSES=2 starts two ranks.
+# A later flag overrides an earlier one, so FLAGS can add --fp16 or change any size.
+# Set PROCESSES=2 to start two ranks.
 set -euo pipefail
 
 usage="usage: $0 DATA_PREFIX VOCABULARY RUN [FLAGS]"
 data=${1:?$usage} vocabulary=${2:?$usage} run=${3:?$usage}
 shift 3
 
-# Where Megatron's script names pretrain_gpt2.py, this one has `-m stoker megatron`.
+# `-m stoker megatron` replaces pretrain_gpt2.py in Megatron's script.
 exec "${PYTHON:-python}" -m torch.distributed.launch \
     --nproc_per_node "${PROCESSES:-1}" --nnodes 1 --node_rank 0 \
     --master_addr localhost --master_port "${MASTER_PORT:-6000}" \

@@ -7,7 +7,7 @@
 data:
   source: text1
   target: text2
-  too_long: cut_end # The answer stands first, so it is the passage's end that can go.
+  too_long: cut_end # Truncate the end of the passage, because the answer comes first.
 train:
   seq_len: 512
   batch_size: 8

@@ -12,7 +12,7 @@ set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280 # torchrun would give the save 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280 # By default, torchrun allows only 30 seconds for the save.
 
 srun torchrun --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
   --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node gpu --max-restarts 3 \

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -22,6 +23,24 @@ with contextlib.suppress(ImportError):  # test_versions.py runs where there is o
         "seeded", derandomize=True, max_examples=50, deadline=None, database=None
     )
     settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the oracles makes millions of objects, which every collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """The same for what earlier tests have imported late."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

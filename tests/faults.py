@@ -3,7 +3,7 @@
 import torch
 
 from stoker.data.batches import BatchStream
-from stoker.distributed.dtensor import local
+from stoker.dtensor import local
 from stoker.kernels.norms import _CpuRMSNorm
 from stoker.trainer.loop import Trainer
 

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from stoker.convert.huggingface import write_hf_model
-from stoker.convert.huggingface_config import export_family
-from stoker.trainer.trained import open_trained
+from stoker.convert.hf.model import write_hf_model
+from stoker.models.loading import open_model
+from stoker.models.native.hf_config import export_family
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 97}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
@@ -47,7 +47,7 @@ def edit_tensors(path, change):
 def assert_same_logits(folder, theirs=None, exported=False):
     """Ours from `folder`, and if asked our export's, against Transformers' or PEFT's."""
     expected = (theirs or AutoModelForCausalLM.from_pretrained(folder))(TOKENS).logits
-    ours = open_trained(str(folder)).model
+    ours = open_model(str(folder)).model
     assert_close(ours(TOKENS), expected, atol=2e-4, rtol=0)
     if exported:
         (out := folder / "exported").mkdir()

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from support import metric, prepare_words, snapshot, train_words
 
-from stoker.checkpoint.checkpoints import Checkpoints
 from stoker.cli import main
+from stoker.runs.checkpoints import Checkpoints
 
 RUN = {"train.steps": 24, "checkpoint.every": 2, "checkpoint.keep": 1, "eval.every": 6}
 RUN |= {"model.dropout": 0.1, "tokenizer.vocab_size": None}
@@ -26,7 +26,7 @@ RUN |= {"model.dropout": 0.1, "tokenizer.vocab_size": None}
 SLOW_IMPORTS = [
     "torch._dynamo",
     "stoker.api",
-    "stoker.trainer.export",
+    "stoker.convert.export",
     "stoker.data.pretrain.standalone",
 ]
 
@@ -62,7 +62,7 @@ def commands(corpus, folder):
 def newest_checkpoint(run):
     """All that are there must be whole."""
     checkpoints = Checkpoints(run / "checkpoints").all()
-    assert not any(checkpoint.damage() for checkpoint in checkpoints)
+    assert not any(checkpoint.find_damage() for checkpoint in checkpoints)
     return max((checkpoint.step for checkpoint in checkpoints), default=0)
 
 

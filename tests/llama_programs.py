@@ -18,8 +18,8 @@ ON_ONE_CORE = ("-t", 1, "-ngl", 0)
 
 
 def program(name):
-    found = shutil.which(name, path=os.environ.get("STOKER_LLAMA_CPP", "")) or shutil.which(name)
-    return found or pytest.skip(f"{name} is neither in STOKER_LLAMA_CPP nor on PATH")
+    path = shutil.which(name, path=os.environ.get("STOKER_LLAMA_CPP", "")) or shutil.which(name)
+    return path or pytest.skip(f"{name} is neither in STOKER_LLAMA_CPP nor on PATH")
 
 
 def call(name, *words, env=None):

@@ -69,9 +69,13 @@ def save_checkpoint(folder, shards, version=2.0, args=(), latest="7", legacy=Fal
     if version is not None:
         saved["checkpoint_version"] = version
     if args is not None:
-        usual = {"num_layers": LAYERS, "num_attention_heads": HEADS, "params_dtype": torch.half}
-        usual |= {"layernorm_epsilon": 1e-5, "vocab_file": str(folder / "gone"), "merge_file": None}
-        saved["args"] = argparse.Namespace(**usual | dict(args))
+        defaults = {"num_layers": LAYERS, "num_attention_heads": HEADS, "params_dtype": torch.half}
+        defaults |= {
+            "layernorm_epsilon": 1e-5,
+            "vocab_file": str(folder / "gone"),
+            "merge_file": None,
+        }
+        saved["args"] = argparse.Namespace(**defaults | dict(args))
     inner = folder / (latest if latest == "release" else f"iter_{int(latest):07}")
     modules = {"fp16": types.ModuleType("fp16"), scaler_module.__name__: scaler_module}
     for rank, shard in enumerate(shards):

@@ -8,9 +8,9 @@ import torch
 from support import train_words, write_rows
 
 from stoker.cli import main
-from stoker.config.presets import complete_model
 from stoker.config.settings import ModelSettings
-from stoker.model.decoder import Decoder
+from stoker.models.native.decoder import Decoder
+from stoker.models.native.presets import complete_model
 
 
 def small_decoder(**changes):

@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import faults
@@ -18,7 +19,7 @@ import torch
 from support import SMALL_RUN, events, metric, tune_words
 
 import stoker as api
-from stoker import console
+from stoker import i18n
 from stoker.config.settings import by_section
 from stoker.data.prefetch import prefetch
 
@@ -146,7 +147,7 @@ def test_a_signal_saves_and_then_has_its_usual_effect(corpus, run, monkeypatch, 
 PROCESS_STATE = """
 import csv, gc, json, os, random, signal, sys, threading, warnings
 import numpy, torch, torch._dynamo, torch.distributed.checkpoint, rich.console, stoker
-from stoker import allocator
+from stoker import environment
 
 def state():
     return {
@@ -159,7 +160,7 @@ def state():
         "warnings": [each for each in warnings.filters if "torch.dist" in str(each)],
         "streams": (sys.stdout, sys.stderr, sys.stdout.errors),
         "threads": [each for each in threading.enumerate() if not each.daemon],
-        "allocator": allocator.may_tune,
+        "environment": environment.may_tune_malloc,
     }
 
 before, (text, pairs) = state(), json.loads(sys.argv[1])
@@ -187,8 +188,10 @@ def test_a_finished_run_frees_its_model(corpus, run):
         gc.collect()
         return sum(type(each).__name__ == "Decoder" for each in gc.get_objects())
 
-    before = models()
+    before, threads = models(), set(threading.enumerate())
     api.train(out=run, **small(corpus))
+    for thread in set(threading.enumerate()) - threads:  # A run does not wait for them to end.
+        thread.join(10)
     assert models() <= before
 
 
@@ -227,8 +230,8 @@ def test_a_notebook_gets_whole_lines_and_no_cursor_movement(corpus, run, monkeyp
 
 
 def test_the_prefetch_thread_keeps_the_language():
-    with console.language("zh"):
-        assert list(prefetch(console.tr("yes", "是") for _ in range(3))) == ["是"] * 3
+    with i18n.language("zh"):
+        assert list(prefetch(i18n.tr("error") for _ in range(3))) == ["错误"] * 3
 
 
 @pytest.mark.slow

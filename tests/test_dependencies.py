@@ -10,7 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from stoker import StokerError, api, transformers_version
+from stoker import StokerError, api
+from stoker import extras as transformers_version
 from stoker.cli import VERBS, WITHOUT_TRANSFORMERS
 
 ROOT = Path(__file__).parents[1]
@@ -29,7 +30,7 @@ def test_each_range_has_a_start_and_no_end_and_holds_the_locked_release():
 
 
 def test_pip_and_the_check_ask_for_the_same_transformers():
-    assert f"transformers>={transformers_version.OLDEST}" in PROJECT["dependencies"]
+    assert f"transformers>={transformers_version.MIN_TRANSFORMERS}" in PROJECT["dependencies"]
 
 
 @pytest.fixture

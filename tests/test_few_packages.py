@@ -9,7 +9,7 @@ import torch
 from support import curves
 
 from stoker import Monitor
-from stoker.doctor.logs import read_log
+from stoker.runs.logs import read_log
 
 MISSING = (
     *("plotly", "tensorboard", "openpyxl", "pyarrow"),
@@ -30,8 +30,9 @@ def without(monkeypatch):
 def test_no_verb_imports_them_before_it_needs_them():
     code = f"""import sys
 sys.modules |= dict.fromkeys({MISSING})
-import stoker.cli, stoker.api, stoker.evaluation.evaluate, stoker.trainer.export
-import stoker.doctor.files, stoker.doctor.live, stoker.doctor.proof, stoker.monitor.monitor"""
+import stoker.cli, stoker.api, stoker.evaluation.evaluate, stoker.convert.export
+import stoker.doctor.files, stoker.doctor.live, stoker.doctor.experiments.prove
+import stoker.monitor.monitor"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from stoker import container, hub
+from stoker import environment, hub
 from stoker.config.settings import TrainSettings
 from stoker.device import choose_compute
 from stoker.errors import StokerError
@@ -25,13 +25,13 @@ def test_threads_and_memory_follow_the_container(tmp_path, monkeypatch, membersh
     for name, content in (limits | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr(container, "CGROUPS", tmp_path)
-    monkeypatch.setattr(container, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(environment, "CGROUPS", tmp_path)
+    monkeypatch.setattr(environment, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(128), raising=False)
     monkeypatch.setattr(os, "environ", {"RAYON_NUM_THREADS": "7"})
-    container.follow_cpu_quota()
+    environment.follow_cpu_quota()
     assert (os.environ["OMP_NUM_THREADS"], os.environ["RAYON_NUM_THREADS"]) == ("2", "7")
-    assert container.memory_bytes() == 4096
+    assert environment.memory_bytes() == 4096
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this GPU works")
@@ -54,7 +54,7 @@ def no_hub(request, monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.getsockname()[1]}")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", request.param == "offline")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(hub, "PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.2)
         yield tmp_path
 
 

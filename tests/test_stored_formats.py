@@ -8,13 +8,13 @@ import pytest
 import yaml
 from support import metric
 
-from stoker.checkpoint.checkpoints import CHECKPOINT_VERSION
 from stoker.config.parsing import CONFIG_VERSION, read_config
 from stoker.data.pretrain.store import STORE_VERSION, Store
 from stoker.data.tokenizer import open_tokenizer
 from stoker.data.tokenizer.base import TOKENIZER_VERSION
-from stoker.output_marks import MANIFEST_VERSION
-from stoker.trainer.run_folder import DATA_VERSION
+from stoker.outputs import MANIFEST_VERSION
+from stoker.runs.checkpoints import CHECKPOINT_VERSION
+from stoker.runs.folder import DATA_VERSION
 
 
 def loss_of(stoker, model, data):

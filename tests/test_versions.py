@@ -19,9 +19,9 @@ from megatron_layout import logits, random_shards, save_checkpoint
 from support import curves, prepare_words, train_words, tune_words
 from transformers import AutoModelForCausalLM
 
-from stoker.evaluation.rouge_bleu import overlap_scores
+from stoker.evaluation.predictions import overlap_scores
 from stoker.extras import is_usable
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 pytestmark = pytest.mark.slow
 
@@ -122,7 +122,7 @@ def test_tuning(stoker, request, base, run, verb, data, changes):
 def test_an_export_is_the_same_model_here_and_in_transformers(stoker, base, tmp_path):
     stoker("export", base, "--out", out := tmp_path / "hf")
     theirs = AutoModelForCausalLM.from_pretrained(out)(TOKENS[None]).logits
-    ours = open_trained(str(base)).model(TOKENS[None])
+    ours = open_model(str(base)).model(TOKENS[None])
     torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=1e-4)
     greedy = ["--prompt", "The cat", "--max_new_tokens", 8, "--temperature", 0]
     text = stoker("generate", base, *greedy).out
@@ -168,7 +168,7 @@ def test_eval(stoker, base, pairs, tmp_path):
 def test_import(stoker, tmp_path):
     save_checkpoint(tmp_path / "saved", shards := random_shards(False, 2))
     stoker("import", tmp_path / "saved", "--out", out := tmp_path / "out")
-    ours = open_trained(str(out)).model(TOKENS[None])[0]
+    ours = open_model(str(out)).model(TOKENS[None])[0]
     torch.testing.assert_close(ours, logits(shards, TOKENS).reshape_as(ours), atol=1e-3, rtol=1e-3)
 
 

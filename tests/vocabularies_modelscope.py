@@ -25,7 +25,7 @@ def write_jieba_vocabulary(folder, marks_words=False):
 
 def jieba_ids(path, text):
     backend = tokenizers.Tokenizer.from_file(str(path))
-    return [each for word in WORDS[text].split("|") for each in backend.encode(word).ids]
+    return [token_id for word in WORDS[text].split("|") for token_id in backend.encode(word).ids]
 
 
 def write_bert_vocabulary(folder):

@@ -99,7 +99,7 @@ def main():
     for each in signal.SIGTERM, signal.SIGHUP:
         signal.signal(each, signal.default_int_handler)
     # The cases import PyTorch before Stoker could limit its threads.
-    runpy.run_path(str(ROOT / "src" / "stoker" / "container.py"))["follow_cpu_quota"]()
+    runpy.run_path(str(ROOT / "src" / "stoker" / "environment.py"))["follow_cpu_quota"]()
     results = Results(arguments.out, keep=bool(arguments.only or arguments.remaining))
     try:
         run(arguments, results)

@@ -16,8 +16,7 @@ import stoker
 from benchmarks.gpu.checks import CHECKS
 from benchmarks.gpu.table import MACHINE
 from benchmarks.gpu.timings import DEVICE, TIMINGS
-from stoker.trainer import startup_check
-from stoker.trainer.attempt import Attempt
+from stoker.trainer import launch, startup_check
 
 
 def machine(rehearse):
@@ -36,7 +35,7 @@ def machine(rehearse):
 @contextlib.contextmanager
 def showing_tracebacks():
     """A run that falls back keeps only a line of the error."""
-    one_pass, fall_back = startup_check._one_pass, Attempt.fall_back
+    one_pass, fall_back = startup_check._forward_backward, launch.fall_back
 
     def shown_pass(*args, **kwargs):
         try:
@@ -45,14 +44,14 @@ def showing_tracebacks():
             traceback.print_exc()
             raise
 
-    def shown_fall_back(attempt, error):
-        settings = fall_back(attempt, error)
+    def shown_fall_back(error, *rest):
+        settings = fall_back(error, *rest)
         traceback.print_exception(error)
         return settings
 
     with (
-        mock.patch.object(startup_check, "_one_pass", shown_pass),
-        mock.patch.object(Attempt, "fall_back", shown_fall_back),
+        mock.patch.object(startup_check, "_forward_backward", shown_pass),
+        mock.patch.object(launch, "fall_back", shown_fall_back),
     ):
         yield
 

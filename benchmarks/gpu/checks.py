@@ -19,7 +19,7 @@ from benchmarks.gpu.verbs import Runs, megatron_layout, stoker, vocabularies
 from stoker.cli import VERBS
 from stoker.device import DTYPES, default_precision
 from stoker.kernels.attention import Documents, attention
-from stoker.kernels.grouped_matmul import grouped_linear
+from stoker.kernels.matmul import grouped_linear
 from stoker.kernels.switch import reference_kernels
 from stoker.trainer.loop import Trainer
 

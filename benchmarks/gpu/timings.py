@@ -18,21 +18,19 @@ import torch
 from benchmarks.contenders import job
 from benchmarks.contest import Contest, mean_of
 from benchmarks.gpu.verbs import fallback_in, recording, stoker
-from stoker.config.presets import complete_model
 from stoker.config.settings import Settings, TrainSettings
-from stoker.convert.folder import write_model_folder
-from stoker.convert.huggingface import Storage
-from stoker.convert.huggingface_config import to_hf_config
+from stoker.convert.hf.model import Storage, write_model_folder
 from stoker.data.tokenizer import open_tokenizer
 from stoker.device import choose_compute
 from stoker.inference.generate import generate
 from stoker.inference.sampling import Sampling
-from stoker.model.decoder import allocate, blank_decoder
-from stoker.model.families import FAMILIES
-from stoker.model.initialise import initialise
-from stoker.model.precision import for_inference
-from stoker.planner.gpus import peak_flops
-from stoker.trainer.timing import flops_per_token
+from stoker.models.native.decoder import materialize, meta_decoder
+from stoker.models.native.families import FAMILIES
+from stoker.models.native.fast_path import for_inference
+from stoker.models.native.hf_config import to_hf_config
+from stoker.models.native.presets import complete_model
+from stoker.planner.speed import peak_flops
+from stoker.trainer.monitoring import flops_per_token
 
 WARM_UP_STEPS, TIMED_STEPS = 3, 5
 # Peers keep full logits, which take about this much for each token and vocabulary entry.
@@ -90,8 +88,8 @@ def _shape(settings):
 
 
 def _random_model(shape):
-    model = allocate(blank_decoder(shape), DEVICE)
-    initialise(model, seed=0, unit_embedding=False)
+    model = materialize(meta_decoder(shape), DEVICE)
+    model.init_weights(seed=0, unit_variance_embedding=False)
     return model.eval()
 
 
@@ -159,7 +157,7 @@ def training(work, contender, folder, tiny):
     if contest.has_examples:
         rate = contest.settings.train.batch_size / mean_of(steps)
         return figures | {"rate": rate, "unit": "examples"}
-    rate = contest.step_tokens / mean_of(steps)
+    rate = contest.tokens_per_step / mean_of(steps)
     if job.ON_GPU and (peak := peak_flops(torch.cuda.get_device_name())):
         figures["of_peak"] = rate * flops_per_token(contest.settings) / peak
     return figures | {"rate": rate, "unit": "tokens"}

@@ -12,12 +12,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Monitor", "StokerError", "diagnose", "dpo", "finetune", "grpo", "load", "train"]
 __version__ = "0.3.0"
-_HOMES = {
-    "train": "stoker.api",
-    "finetune": "stoker.api",
-    "dpo": "stoker.api",
-    "grpo": "stoker.api",
-    "load": "stoker.api",
+_MODULE_OF = {
+    **dict.fromkeys(("train", "finetune", "dpo", "grpo", "load"), "stoker.api"),
     "Monitor": "stoker.monitor.monitor",
     "diagnose": "stoker.doctor.diagnose",
 }
@@ -25,8 +21,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports lazily, so that importing the package does not import torch."""
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")
 
 

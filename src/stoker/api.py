@@ -1,34 +1,40 @@
 """Stoker from Python. The command line calls the same functions."""
 
-import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from stoker import console
-from stoker.config.parsing import checked, checked_value, flattened, overridden, read_config
-from stoker.config.recipe import gains_from_cpu_bf16
+from stoker import console, i18n
+from stoker.config.parsing import (
+    apply_overrides,
+    flatten_sections,
+    parse_argument,
+    parse_settings,
+    read_config,
+)
 from stoker.config.settings import Settings, fill
-from stoker.console import tr
-from stoker.data.formats import as_trained, choose_chat_template, set_prompt_format
 from stoker.data.in_memory import is_rows, json_lines, require_no_texts
+from stoker.data.prompt_format import as_trained, choose_chat_template, set_prompt_format
 from stoker.device import choose_compute, release_memory
 from stoker.errors import DISK_FULL, StokerError, Stopped, explaining_os_errors
+from stoker.extras import require_transformers
+from stoker.i18n import tr
 from stoker.inference.text_generator import TextGenerator
+from stoker.integrations.trackers.trackers import require_libraries
+from stoker.models.loading import open_model
 from stoker.objectives import OBJECTIVES
-from stoker.objectives.rewards import naming_functions
+from stoker.objectives.rewards.functions import named_reward_functions
+from stoker.recipe.lengths import gains_from_cpu_bf16
 from stoker.report.page import write_report
-from stoker.trackers.trackers import require_libraries
-from stoker.trainer.launch import FromPython, launch
-from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.trained import open_trained
-from stoker.transformers_version import require_transformers
+from stoker.runs.folder import RunFolder
+from stoker.trainer.launch import launch
+from stoker.trainer.setup import PythonInputs
 
 PathLike = str | os.PathLike[str]
 DATA_PATHS = ("data.path", "data.eval_path")
@@ -43,9 +49,7 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`."""
-        file = self.path / "metrics.jsonl"
-        lines = file.read_bytes().splitlines() if file.exists() else []
-        return [json.loads(line) for line in lines]
+        return RunFolder(self.path).metrics()
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -100,11 +104,12 @@ def grpo(
     A reward is a built-in one's name, or a function `f(prompts, completions, **columns)` that
     returns a number for each answer; or a list of these.
     """
-    own = dict(sections.get("grpo") or {})
-    rewards = own.get("reward")
+    section = dict(sections.get("grpo") or {})
+    rewards = section.get("reward")
     functions = list(filter(callable, rewards if isinstance(rewards, list | tuple) else [rewards]))
-    with naming_functions(rewards) as own["reward"]:
-        return _run(out, config, lang, sections | {"grpo": own}, "grpo", functions)
+    with named_reward_functions(rewards) as reward_names:
+        section["reward"] = reward_names
+        return _run(out, config, lang, sections | {"grpo": section}, "grpo", functions)
 
 
 @explaining_os_errors()
@@ -124,7 +129,7 @@ def load(
     `checkpoint` is `latest` or `best`. The other keywords are those of `train.*` and `data.*`.
     """
     require_transformers()
-    given = {
+    user_settings = {
         "train.device": device,
         "train.precision": precision,
         "data.format": format,
@@ -132,28 +137,25 @@ def load(
         "data.chat_template": chat_template,
         "data.chat_template_kwargs": chat_template_kwargs,
     }
-    settings = Settings.from_flat(checked(given, ""))
-    trained = open_trained(
-        os.fspath(model), checked_value("checkpoint", checkpoint, Literal["latest", "best"])
+    settings = Settings.from_flat(parse_settings(user_settings, ""))
+    checkpoint = parse_argument("checkpoint", checkpoint, Literal["latest", "best"])
+    saved_model = open_model(os.fspath(model), checkpoint)
+    run_settings = saved_model.run_settings
+    cpu_bf16 = (
+        run_settings.train.cpu_bf16 if run_settings else gains_from_cpu_bf16(saved_model.settings)
     )
-    of_run = trained.run_settings
-    cpu_bf16 = of_run.train.cpu_bf16 if of_run else gains_from_cpu_bf16(trained.settings)
     compute = choose_compute(fill(settings.train, cpu_bf16=cpu_bf16))
-    tokenizer = trained.tokenizer
+    tokenizer = saved_model.tokenizer
     choose_chat_template(tokenizer, settings.data)
     if chat_template_kwargs and format is None:
         settings = settings.changed({"data.format": "chat"})
     set_prompt_format(tokenizer, as_trained(settings.data, tokenizer))
     # A model pretrained here may have a template too, from a borrowed tokenizer.
-    from_scratch = of_run is not None and not of_run.model.init_from
-    return TextGenerator(
-        trained.for_inference(compute),
-        tokenizer,
-        may_need_template=format is None and not from_scratch,
-    )
+    from_scratch = run_settings is not None and not run_settings.model.init_from
+    may_need_template = format is None and not from_scratch
+    return TextGenerator(saved_model.for_inference(compute), tokenizer, may_need_template)
 
 
-@explaining_os_errors()
 def _run(
     out: PathLike,
     config: PathLike | None,
@@ -162,28 +164,14 @@ def _run(
     verb: str,
     rewards: Sequence[Callable[..., Any]] = (),
 ) -> Run:
-    require_transformers()
-    folder, lang = Path(out).expanduser(), checked_value("lang", lang, Literal["en", "zh"])
-    values = flattened(sections)
-    for name in DATA_PATHS:
-        require_no_texts(values.get(name), name)
-    rows = {name: values.pop(name) for name in DATA_PATHS if is_rows(values.get(name))}
-    from_file = read_config(Path(config).expanduser()) if config else {}
-    given = overridden(from_file, checked(values, ""))
-    if verb != "train" and "model.init_from" not in given and not RunFolder(folder).has_begun():
-        raise StokerError(
-            f"`stoker {verb}` needs --model.init_from: a run, a model folder or a hub name."
-        )
-    if verb in OBJECTIVES and given.setdefault("train.objective", verb) != verb:
-        raise StokerError(f"train.objective is {given['train.objective']}, and the verb is {verb}.")
-    saved = RunFolder(folder).settings() if RunFolder(folder).has_begun() else Settings()
-    require_libraries(given.get("log.trackers", saved.log.trackers) or ())
-    version = given.get("data.reader_version", saved.data.reader_version)
-    lines = {name: json_lines(each, name, version) for name, each in rows.items()}
-    passed = FromPython(lines, rewards)
-    # The caller may be inside `torch.no_grad()`, as a notebook often is.
-    with console.language(lang), torch.inference_mode(False), torch.enable_grad():
-        stopped_by = launch(given, passed, folder, on_end=lambda: _report(folder, lang))
+    folder, lang = Path(out).expanduser(), parse_argument("lang", lang, Literal["en", "zh"])
+    with i18n.language(lang), explaining_os_errors():
+        require_transformers()
+        user_settings, rows = _read_arguments(RunFolder(folder), config, sections, verb)
+        # The caller may be inside `torch.no_grad()`, as a notebook often is.
+        with torch.inference_mode(False), torch.enable_grad():
+            inputs = PythonInputs(rows, rewards)
+            stopped_by = launch(user_settings, inputs, folder, on_end=lambda: _report(folder, lang))
     if torch.cuda.is_initialized():
         release_memory()
     if stopped_by:
@@ -191,12 +179,39 @@ def _run(
     return Run(folder)
 
 
+def _read_arguments(
+    run: RunFolder, config: PathLike | None, sections: Mapping[str, Any], verb: str
+) -> tuple[dict[str, Any], dict[str, Iterable[str]]]:
+    """The settings that the caller gave, checked; and any rows in memory, as JSON lines."""
+    values = flatten_sections(sections)
+    for name in DATA_PATHS:
+        require_no_texts(values.get(name), name)
+    rows = {name: values.pop(name) for name in DATA_PATHS if is_rows(values.get(name))}
+    from_file = read_config(Path(config).expanduser()) if config else {}
+    user_settings = apply_overrides(from_file, parse_settings(values, ""))
+    if verb != "train" and "model.init_from" not in user_settings and not run.has_begun():
+        raise StokerError(
+            "`stoker {verb}` needs --model.init_from: a run, a model folder or a hub name.",
+            verb=verb,
+        )
+    if verb in OBJECTIVES and user_settings.setdefault("train.objective", verb) != verb:
+        raise StokerError(
+            "train.objective is {train_objective}, and the verb is {verb}.",
+            train_objective=user_settings["train.objective"],
+            verb=verb,
+        )
+    saved = run.settings() if run.has_begun() else Settings()
+    require_libraries(user_settings.get("log.trackers", saved.log.trackers) or ())
+    version = user_settings.get("data.reader_version", saved.data.reader_version)
+    return user_settings, {name: json_lines(table, name, version) for name, table in rows.items()}
+
+
 def _report(folder: Path, lang: str) -> None:
     run_failed = sys.exc_info()[0] is not None
     try:
         page = write_report([folder], lang=lang)
-        console.say(tr(f"Its report is {page}.", f"报告在 {page}。"))
+        console.say(tr("Its report is {page}.", page=page))
     except Exception as error:  # A finished run must not fail over its report.
         if run_failed and isinstance(error, OSError) and error.errno in DISK_FULL:
-            return  # The run's own error is about to say so.
-        console.note(tr(f"The run's report was not written: {error}", f"报告没有写成：{error}"))
+            return  # The run's own error will report the full disk.
+        console.note(tr("The run's report was not written: {error}", error=error))

@@ -5,96 +5,68 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.text import Text as StyledText
+from rich.text import Text
+
+from stoker.i18n import tr, translated
 
 PLAIN_PROGRESS_SECONDS = 10
 
-# Markup stays off, so that brackets in users' text are printed and never obeyed.
+# Markup stays off, so that brackets in users' text are printed as they are.
 _PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
 # In a notebook, rich would make each line an output cell of its own.
 stdout = Console(force_jupyter=False, **_PLAIN)
 stderr = Console(force_jupyter=False, stderr=True, **_PLAIN)
-LANGUAGES = ("en", "zh")
-_language = ContextVar("language", default="en")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def tr(en: str, zh: str) -> str:
-    """Translate: whichever of the two `--lang` asks for."""
-    return zh if _language.get() == "zh" else en
-
-
-class Text(str):
-    """English text that carries its Chinese twin. Formatted or stored, it is the English."""
-
-    zh: str
-
-    def __new__(cls, en: str, zh: str = "") -> "Text":
-        text = super().__new__(cls, en)
-        text.zh = zh or en
-        return text
-
-    def in_language(self, lang: str) -> str:
-        return self.zh if lang == "zh" else str(self)
-
-    def translated(self) -> str:
-        return self.in_language(_language.get())
-
-
-@contextlib.contextmanager
-def language(lang: str) -> Iterator[None]:
-    before = _language.set(lang)
-    try:
-        yield
-    finally:
-        _language.reset(before)
+# A line may break after a space or a Chinese character, but not before Chinese punctuation.
+_WORDS = re.compile(r"(?:[\u4e00-\u9fff]|[^\s\u4e00-\u9fff]+)[，。；：、？）]*\s*")
 
 
 def printable(text: str) -> str:
-    """The text with terminal control characters spelled out."""
+    """Escapes control characters, so that text from data cannot command the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str = "", style: str | None = None) -> None:
+    """Prints a line to stdout. A `Message` is translated."""
     _print(stdout, text, style)
 
 
-def say_styled(text: StyledText) -> None:
-    """The caller has made its parts `printable`."""
+def say_styled(text: Text) -> None:
+    """Prints styled text, whose parts the caller has already made `printable`."""
     with contextlib.suppress(OSError):
         stdout.print(text)
 
 
 def note(text: str) -> None:
-    _print(stderr, tr(f"Note: {text}", f"提示：{text}"), "yellow")
+    _print(stderr, tr("Note: {text}", text=text), "yellow")
 
 
 def error(text: str) -> None:
-    """Shown on every rank, muted or not."""
+    """Prints an error on every rank, even where the console is muted."""
     with contextlib.suppress(OSError):
-        print(f"Error: {printable(text)}", file=sys.stderr, flush=True)
+        print(printable(tr("Error: {text}", text=text)), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def muted(quiet: bool = True) -> Iterator[None]:
-    before = stdout.quiet
-    stdout.quiet = stderr.quiet = quiet or before
+    was_quiet = stdout.quiet
+    stdout.quiet = stderr.quiet = quiet or was_quiet
     try:
         yield
     finally:
-        stdout.quiet = stderr.quiet = before
+        stdout.quiet = stderr.quiet = was_quiet
 
 
 def _print(console: Console, text: str, style: str | None) -> None:
     # A terminal that has hung up must not stop the run from saving.
     with contextlib.suppress(OSError):
-        console.print(printable(text), style=style)
+        console.print(printable(translated(text)), style=style)
 
 
 def is_live(console: Console) -> bool:
@@ -105,6 +77,7 @@ def is_live(console: Console) -> bool:
 @contextlib.contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how much of `total` is done."""
+    label = translated(label)
     if is_live(stderr):
         percent = TextColumn("{task.percentage:3.0f}%")
         columns = TextColumn(label, markup=False), BarColumn(), percent, TimeRemainingColumn()
@@ -124,7 +97,18 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     yield print_now_and_then
 
 
+def wrap(text: str, width: int) -> list[str]:
+    """Like `textwrap.wrap`, but a Chinese character is two columns wide and needs no space."""
+    lines = [""]
+    for word in _WORDS.findall(text):
+        if lines[-1] and cell_len(lines[-1] + word.rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    return [part for line in lines for part in chop_cells(line.rstrip(), width)]
+
+
 def count(number: float) -> str:
+    """Formats a count, such as `124.4M`."""
     for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
         if number >= size:
             return f"{number / size:.1f}{unit}"

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from stoker import console, container, torch_compat
+from stoker import console, environment, torch_compat
 from stoker.config.settings import TrainSettings
-from stoker.console import tr
-from stoker.distributed.launcher import launched_ranks, local_ranks
+from stoker.environment import launched_ranks, local_ranks
 from stoker.errors import StokerError
-from stoker.kernels import cpu
+from stoker.i18n import Message, tr
+from stoker.kernels import switch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_GPU_REMEDY = (
+_GPU_ADVICE = Message(
     "Install a PyTorch that fits the GPU and the driver that nvidia-smi shows, or add "
     "--train.device cpu to use the CPU on purpose."
 )
@@ -27,10 +27,13 @@ _GPU_REMEDY = (
 
 @dataclass
 class Compute:
+    """The device, the precision to compute in, and whether the model is compiled."""
+
     device: torch.device
     precision: str
     compiled: bool
-    may_widen: bool = False  # fp16 was our choice, and gives way to fp32 if the model overflows
+    # Stoker chose fp16, not the user, so it may fall back to fp32 if the model overflows.
+    may_fall_back_to_fp32: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,72 +41,91 @@ class Compute:
 
     @property
     def muon_dtype(self) -> torch.dtype:
-        fast = self.precision == "bf16" and (self.device.type != "cpu" or cpu.HAS_BF16)
+        fast = self.precision == "bf16" and (self.device.type != "cpu" or switch.HAS_BF16)
         return torch.bfloat16 if fast else torch.float32
 
     @property
     def memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return container.memory_bytes()
+        return environment.memory_bytes()
 
     def describe(self) -> str:
         name = self.device.type.upper()
         if self.device.type == "cuda":
             name = torch.cuda.get_device_name(self.device)
         elif self.device.type == "cpu":
-            threads = torch.get_num_threads()
-            name += tr(f" with {threads} thread(s)", f"（{threads} 个线程）")
-        return tr(f"{name}, computing in {self.precision}", f"{name}，计算精度 {self.precision}")
+            name = Message("CPU with {threads} thread(s)", threads=torch.get_num_threads())
+        return Message("{name}, computing in {precision}", name=name, precision=self.precision)
 
 
 def choose_compute(settings: TrainSettings, training: bool = False) -> Compute:
     """`train.compile auto` compiles only for `training`, where it repays the compile time."""
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-    kind = (
-        next(k for k in available if available[k]) if settings.device == "auto" else settings.device
+    device_type = _choose_device_type(settings)
+    precision = _choose_precision(settings, device_type)
+    if device_type == "mps" and launched_ranks() > 1:
+        raise StokerError("MPS runs one process only. Start one, or add --train.device cpu.")
+    if device_type == "cuda" and local_ranks() > torch.cuda.device_count():
+        raise StokerError(
+            "{processes} processes were started on a node with {gpus} visible GPU(s). Start one "
+            "for each GPU.",
+            processes=local_ranks(),
+            gpus=torch.cuda.device_count(),
+        )
+    pays_off = settings.compile == "auto" and device_type == "cuda" and training
+    compiled = settings.fast_path and (
+        settings.compile == "always" or (pays_off and _can_compile())
     )
-    if not available[kind]:
+    name = f"cuda:{torch.cuda.current_device()}" if device_type == "cuda" else device_type
+    may_fall_back_to_fp32 = precision == "fp16" and settings.precision == "auto"
+    return Compute(torch.device(name), precision, compiled, may_fall_back_to_fp32)
+
+
+def _choose_device_type(settings: TrainSettings) -> str:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    device_type: str = settings.device
+    if device_type == "auto":
+        device_type = next(name for name in available if available[name])
+    if not available[device_type]:
         raise StokerError(
-            f"train.device is {kind}, but PyTorch {torch.__version__} finds no such device."
+            "train.device is {kind}, but PyTorch {version} finds no such device.",
+            kind=device_type,
+            version=torch.__version__,
         )
-    if kind == "cuda":
+    if device_type == "cuda":
         _require_working_gpu()
-    elif settings.device == "auto" and _has_unseen_gpu():
-        built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+    elif settings.device == "auto" and _has_nvidia_gpu():
+        build = Message("has no CUDA")
+        if torch.version.cuda:
+            build = Message("is built for CUDA {version}", version=torch.version.cuda)
         raise StokerError(
-            f"This machine has an NVIDIA GPU that PyTorch {torch.__version__}, which {built}, "
-            f"cannot use. {_GPU_REMEDY}"
+            "This machine has an NVIDIA GPU that PyTorch {version}, which {build}, cannot use. "
+            "{advice}",
+            version=torch.__version__,
+            build=build,
+            advice=_GPU_ADVICE,
         )
+    return device_type
+
+
+def _choose_precision(settings: TrainSettings, device_type: str) -> str:
     precision: str = settings.precision
     if precision == "auto":
-        in_bf16 = kind == "cpu" and settings.cpu_bf16 and cpu.HAS_BF16
-        precision = "bf16" if in_bf16 else default_precision(kind)
-    if precision == "bf16" and kind != "cpu" and default_precision(kind) != "bf16":
+        use_cpu_bf16 = device_type == "cpu" and settings.cpu_bf16 and switch.HAS_BF16
+        precision = "bf16" if use_cpu_bf16 else default_precision(device_type)
+    if precision == "bf16" and device_type != "cpu" and default_precision(device_type) != "bf16":
         raise StokerError("This device has no bf16. Leave train.precision at auto.")
-    if kind == "mps" and launched_ranks() > 1:
-        raise StokerError("MPS runs one process only. Start one, or add --train.device cpu.")
-    if kind == "cuda" and local_ranks() > torch.cuda.device_count():
-        raise StokerError(
-            f"{local_ranks()} processes were started on a node with {torch.cuda.device_count()} "
-            "visible GPU(s). Start one for each GPU."
-        )
-    if kind == "cpu" and (precision == "fp16" or (precision == "bf16" and not cpu.HAS_BF16)):
+    if device_type == "cpu" and (
+        precision == "fp16" or (precision == "bf16" and not switch.HAS_BF16)
+    ):
         console.note(
-            tr(
-                f"On this CPU, {precision} may be many times slower than fp32.",
-                f"在这台机器的 CPU 上，{precision} 可能比 fp32 慢很多倍。",
-            )
+            tr("On this CPU, {precision} may be many times slower than fp32.", precision=precision)
         )
-    wanted = settings.compile == "auto" and kind == "cuda" and training
-    compiled = settings.fast_path and (settings.compile == "always" or (wanted and _can_compile()))
-    name = f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind
-    may_widen = precision == "fp16" and settings.precision == "auto"
-    return Compute(torch.device(name), precision, compiled, may_widen)
+    return precision
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` would also seed every other device, which the caller may be using."""
+    """Seeds one device. `torch.manual_seed` would seed all, which the caller may be using."""
     if device.type == "cpu":
         torch.default_generator.manual_seed(seed)
     else:
@@ -123,12 +145,12 @@ def release_memory() -> None:
 
 
 def on_device(values: Sequence[float], device: torch.device) -> torch.Tensor:
-    """`torch.tensor(values, device=device)` would wait for all that the GPU has queued."""
+    """Copies values to the device without waiting for queued kernels, as `torch.tensor` would."""
     return torch.tensor(values).to(device, non_blocking=True)
 
 
-def start_reading(values: torch.Tensor) -> Callable[[], list[float]]:
-    """Starts an async copy to the host. The result waits for it alone, not for later kernels."""
+def copy_to_cpu_async(values: torch.Tensor) -> Callable[[], list[float]]:
+    """Starts an async copy to the CPU, and returns a function that waits for only that copy."""
     if not values.is_cuda:
         return lambda: values.tolist()
     on_host, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
@@ -147,7 +169,8 @@ def _can_compile() -> bool:
     return torch_compat.has_triton() and bool(compiler)
 
 
-def _has_unseen_gpu() -> bool:
+def _has_nvidia_gpu() -> bool:
+    """Asks the system and not PyTorch, whose build may not fit the GPU."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     if any(Path("/dev").glob("nvidia[0-9]*")):
@@ -158,11 +181,10 @@ def _has_unseen_gpu() -> bool:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10)
     except subprocess.TimeoutExpired:
         return True
-    except OSError:  # Some hosts leave an empty file there when no GPU is rented.
+    except OSError:  # Some hosts leave an empty `nvidia-smi` when no GPU is rented.
         return False
-    return (
-        listing.returncode == 0 and bool(listing.stdout.strip()) and b"No dev" not in listing.stdout
-    )
+    lists_gpu = bool(listing.stdout.strip()) and b"No dev" not in listing.stdout
+    return listing.returncode == 0 and lists_gpu
 
 
 def _require_working_gpu() -> None:
@@ -170,13 +192,24 @@ def _require_working_gpu() -> None:
     try:
         torch.ones(1, device="cuda").sum().item()
     except RuntimeError as error:
-        cause = str(error).splitlines()[0]
-        raise StokerError(f"PyTorch cannot compute on the GPU: {cause}. {_GPU_REMEDY}") from None
+        raise StokerError(
+            "PyTorch cannot compute on the GPU: {cause}. {advice}",
+            cause=str(error).splitlines()[0],
+            advice=_GPU_ADVICE,
+        ) from None
 
 
-def default_precision(kind: str) -> str:
-    if kind == "cuda":
+def default_precision(device_type: str) -> str:
+    if device_type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if kind == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
+    if device_type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
         return "bf16"
     return "fp32"
+
+
+class Fp16Overflow(Exception):
+    """Raised on every rank. The run starts again from its last checkpoint, in fp32."""
+
+
+def note_overflow() -> None:
+    console.note(tr("This model overflows in fp16, so it computes in fp32, which is slower."))

@@ -1,22 +1,28 @@
-"""Libraries that may be missing, and so are imported only when they are needed."""
+"""Libraries that may be missing or too old, and so are checked before they are imported."""
 
 import importlib
+import importlib.util
+import re
+from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 
 from stoker import console
-from stoker.console import Text, tr
 from stoker.errors import StokerError
+from stoker.i18n import Message, tr
 
-# For each library that only adds an output: a module that shows that it works, and what is lost.
-_OUTPUTS = {
-    "plotly": ("plotly", Text("the report has no charts", "报告里没有图表")),
-    "rouge-score": ("rouge_score.rouge_scorer", Text("ROUGE is left out", "不计算 ROUGE")),
-    "sacrebleu": ("sacrebleu.metrics", Text("BLEU is left out", "不计算 BLEU")),
+# These libraries only add an output: library -> (a module to test it by, what is lost without it).
+_OPTIONAL_OUTPUTS = {
+    "plotly": ("plotly", Message("the report has no charts")),
+    "rouge-score": ("rouge_score.rouge_scorer", Message("ROUGE is left out")),
+    "sacrebleu": ("sacrebleu.metrics", Message("BLEU is left out")),
     "tensorboard": (
         "tensorboard.compat.proto.event_pb2",
-        Text("the metrics go to no event file", "指标不会写入事件文件"),
+        Message("the metrics go to no event file"),
     ),
 }
+
+MIN_TRANSFORMERS = "5.17"
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -30,26 +36,55 @@ def import_needed(module: str, purpose: str, requirement: str = "") -> ModuleTyp
     except ImportError as error:
         cause = "" if error.name == module else f" ({error})"
         raise StokerError(
-            f"{purpose} needs {module}{cause}: pip install {requirement or module}"
+            "{purpose} needs {module}{cause}: pip install {requirement}",
+            purpose=purpose,
+            module=module,
+            cause=cause,
+            requirement=requirement or module,
         ) from None
 
 
 def is_usable(library: str) -> bool:
     try:
-        importlib.import_module(_OUTPUTS[library][0])
+        importlib.import_module(_OPTIONAL_OUTPUTS[library][0])
     except Exception:  # Beside the wrong protobuf or NumPy, an import fails in other ways too.
         return False
     return True
 
 
 def note_missing(*libraries: str) -> None:
-    """Says what will be left out for want of any of them."""
+    """Tells the user what is left out for each of these libraries that cannot be imported."""
     for library in libraries:
         if not is_usable(library):
-            lost, remedy = _OUTPUTS[library][1], f"pip install -U {library}"
             console.note(
                 tr(
-                    f"{library} cannot be imported, so {lost}. To get it: {remedy}",
-                    f"无法导入 {library}，因此{lost.zh}。安装方法：{remedy}",
+                    "{library} cannot be imported, so {lost}. To get it: pip install -U {library}",
+                    library=library,
+                    lost=_OPTIONAL_OUTPUTS[library][1],
                 )
             )
+
+
+def installed_version() -> str | None:
+    """Reads Transformers' version from the source that would be imported, not pip's records."""
+    spec = importlib.util.find_spec("transformers")
+    if spec is None or spec.origin is None:
+        return None
+    match = re.search(rb'^__version__ = "(.+)"', Path(spec.origin).read_bytes(), re.MULTILINE)
+    return match[1].decode() if match else metadata.version("transformers")
+
+
+def require_transformers() -> None:
+    """Refuses an old Transformers, which misreads our files: 4.57 drops their RoPE scaling."""
+    version = installed_version()
+    if version is None or _release(version) < _release(MIN_TRANSFORMERS):
+        raise StokerError(
+            "Stoker needs Transformers {minimum} or later, and this Python {has}: pip install "
+            "'transformers>={minimum}'",
+            minimum=MIN_TRANSFORMERS,
+            has=Message("has {version}", version=version) if version else Message("has none"),
+        )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from stoker import console
-from stoker.console import tr
 from stoker.errors import StokerError, writing_to
+from stoker.i18n import tr
 
 PARTIAL = ".partial"
 
@@ -38,6 +38,7 @@ def sync_all(path: Path) -> None:
 
 
 def publish(partial: Path, path: Path) -> None:
+    """Flushes a finished file or folder to disk, and renames it to its final name."""
     sync_all(partial)
     partial.replace(path)
     sync(path.parent)
@@ -73,15 +74,15 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise StokerError(f"{path} is not valid JSON: {error}") from None
+        raise StokerError("{path} is not valid JSON: {error}", path=path, error=error) from None
     if not isinstance(value, dict):
-        raise StokerError(f"{path} should hold one JSON object.")
+        raise StokerError("{path} should hold one JSON object.", path=path)
     return value
 
 
 @contextlib.contextmanager
 def building_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` once it is whole."""
+    """Yields an empty folder that takes the place of `path` once it is complete."""
     partial, replaced = partial_path(path), path.with_name(f".{path.name}.replaced{PARTIAL}")
     if replaced.exists() and not path.exists():
         replaced.rename(path)  # A crash came between the two renames below.
@@ -102,14 +103,17 @@ def building_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames first, so that a half-deleted folder is never taken for a whole one."""
+    """Renames first, so that a half-deleted folder is never taken for a complete one."""
     shutil.rmtree(partial_path(path), ignore_errors=True)
     shutil.rmtree(path.replace(partial_path(path)))
 
 
 @contextlib.contextmanager
 def locked(path: Path, when_held: Callable[[], None]) -> Iterator[None]:
-    """Holds a lock that ends with its process. `when_held` raises, or returns to wait for it."""
+    """Holds a file lock, which ends with its process.
+
+    If another process has it, this calls `when_held`, and then waits unless that raises.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         try:
@@ -122,18 +126,24 @@ def locked(path: Path, when_held: Callable[[], None]) -> Iterator[None]:
                 raise
             console.note(
                 tr(
-                    f"{path.parent} is on a file system without locks. Use it for one run only.",
-                    f"{path.parent} 所在的文件系统不支持文件锁，请勿让多个训练同时使用它。",
+                    "{folder} is on a file system without locks. Use it for one run only.",
+                    folder=path.parent,
                 )
             )
         yield
 
 
 def require_space(path: Path, needed: int, purpose: str, remedy: str) -> None:
+    """Refuses to go on without `needed` free bytes. `purpose` and `remedy` go into the error."""
     path = path.absolute()
     free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
     if free < needed:
         raise StokerError(
-            f"Not enough disk space for {purpose}: {path} has {console.size(free)} free and about "
-            f"{console.size(needed)} is needed. Free some space, or {remedy}."
+            "Not enough disk space for {purpose}: {path} has {free} free and about {needed} is "
+            "needed. Free some space, or {remedy}.",
+            purpose=purpose,
+            path=path,
+            free=console.size(free),
+            needed=console.size(needed),
+            remedy=remedy,
         )

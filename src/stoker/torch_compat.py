@@ -1,7 +1,7 @@
 """What differs between the versions of PyTorch, and every private function of it that we call.
 
 Features are found by asking for them, not by version number, since vendors' builds mix versions.
-The doctor's observer is apart: it runs inside the user's own environment, and imports none of ours.
+The doctor's observer does not use this file: it runs in the user's environment, without Stoker.
 """
 
 import contextlib
@@ -19,14 +19,18 @@ from stoker.errors import StokerError
 
 OLDEST = "2.8"
 if torch.__version__ < f"{OLDEST}.0a0":
-    raise StokerError(f"Stoker needs PyTorch {OLDEST} or later, and this is {torch.__version__}.")
+    raise StokerError(
+        "Stoker needs PyTorch {minimum} or later, and this is {version}.",
+        minimum=OLDEST,
+        version=torch.__version__,
+    )
 
 
 def _takes(function: Callable[..., Any] | None, keyword: str) -> bool:
     return function is not None and keyword in inspect.signature(function).parameters
 
 
-# Flash attention over packed documents, from 2.10.
+# This is flash attention over packed documents, from 2.10.
 varlen_attn: Any = None
 with contextlib.suppress(ImportError):
     from torch.nn.attention.varlen import varlen_attn
@@ -35,7 +39,7 @@ VARLEN_HAS_GQA = _takes(varlen_attn, "enable_gqa")  # from 2.12
 
 grouped_mm: Any = getattr(F, "grouped_mm", None)  # from 2.10
 
-# One kernel for a whole list of tensors.
+# Each of these runs one kernel for a whole list of tensors.
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
@@ -49,8 +53,9 @@ layer_norm_backward = torch.ops.aten.native_layer_norm_backward
 def cpu_description() -> list[str]:
     """Words that name the processor's maker and its instruction sets, such as `avx512_bf16`."""
     if hasattr(torch.cpu, "get_capabilities"):  # from 2.11
-        found = torch.cpu.get_capabilities()
-        return [*found["cpu_name"].split(), *(name for name in found if found[name])]
+        capabilities = torch.cpu.get_capabilities()
+        supported = [name for name in capabilities if capabilities[name]]
+        return capabilities["cpu_name"].split() + supported
     listing = Path("/proc/cpuinfo")
     return listing.read_text().partition("\n\n")[0].split() if listing.exists() else []
 
@@ -61,7 +66,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @contextlib.contextmanager
 def onednn_disabled() -> Iterator[None]:
-    """`torch.backends.mkldnn.flags` takes longer than a small product does."""
+    """Turns oneDNN off. `torch.backends.mkldnn.flags` would take longer than a small matmul."""
     was_enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:
@@ -76,7 +81,7 @@ def mark_length_dynamic(tensor: Tensor, dim: int = 0) -> None:
 
 
 def graphs_compiled() -> int:
-    """By this process, so far."""
+    """Counts the graphs that this process has compiled so far."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
@@ -85,7 +90,7 @@ def is_compiler_error(error: BaseException) -> bool:
 
 
 def device_mesh(device_type: str, sizes: Mapping[str, int]) -> DeviceMesh:
-    """Each process group has threads and connections, so from 2.9 an axis of one rank gets none."""
+    """Builds a mesh. From 2.9 an axis of size 1 gets no process group, which saves threads."""
     options: dict[str, Any] = {"mesh_dim_names": tuple(sizes)}
     if _takes(init_device_mesh, "backend_override"):
         options["backend_override"] = {axis: "fake" for axis in sizes if sizes[axis] == 1}
@@ -93,7 +98,7 @@ def device_mesh(device_type: str, sizes: Mapping[str, int]) -> DeviceMesh:
 
 
 def step_without_outputs(schedule: Any, *inputs: Tensor, target: Tensor) -> None:
-    """One step of a pipeline's schedule. Before 2.10 it always joins the last stage's outputs."""
+    """Steps a pipeline schedule without gathering its outputs, where PyTorch allows (2.10)."""
     options = {"return_outputs": False} if _takes(schedule.step, "return_outputs") else {}
     schedule.step(*inputs, target=target, **options)
 
@@ -104,7 +109,7 @@ def flatten_mesh(mesh: DeviceMesh, name: str) -> None:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """By `torch.compile(model)` or `model.compile()`."""
+    """Whether `torch.compile(model)` or `model.compile()` was applied."""
     return hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
 
 
@@ -115,7 +120,7 @@ def has_triton() -> bool:
 
 
 def collectives_issued() -> int:
-    """By this rank, over all its process groups."""
+    """Counts the collectives that this rank has issued, over all its process groups."""
     total = 0
     for group in list(torch.distributed.distributed_c10d._world.pg_map):
         with contextlib.suppress(RuntimeError):  # Not every backend counts.

@@ -7,7 +7,7 @@ import pytest
 
 from stoker import console
 from stoker.cli import VERBS, main
-from stoker.cli.flags import Parser, given_settings
+from stoker.cli.flags import Parser, user_settings
 from stoker.config.parsing import config_text
 from stoker.config.settings import Settings
 from stoker.errors import StokerError
@@ -20,7 +20,7 @@ def parse(tmp_path):
         path.write_bytes(yaml.encode())
         parser = Parser("stoker train")
         parser.add_settings(*only)
-        return given_settings(parser.parse_args(["--config", str(path), *flags.split()]))
+        return user_settings(parser.parse_args(["--config", str(path), *flags.split()]))
 
     return parse
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def out(tmp_path):
 def imported(stoker, saved, out):
     def run(*flags, folder=saved):
         stoker("import", folder, "--out", out, *flags)
-        return open_trained(str(out))
+        return open_model(str(out))
 
     return run
 

@@ -11,7 +11,7 @@ from support import slow
 from transformers import AutoModelForCausalLM
 
 from stoker.errors import StokerError
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 TABLES = ["embed_tokens", "lm_head"]
@@ -83,7 +83,7 @@ def test_only_other_kinds_need_peft(saved_by_peft, tmp_path, monkeypatch):
     assert_same_logits(adapters := tmp_path / "adapters", theirs)
     edit_json(adapters / "adapter_config.json", a_later_option=True)
     with pytest.raises(StokerError, match=r"a_later_option.*stoker\[peft\]"):
-        open_trained(str(adapters))
+        open_model(str(adapters))
 
 
 @pytest.mark.parametrize("dora", [False, slow(True)])
@@ -105,7 +105,7 @@ def test_missing_and_unknown_tensors_are_refused(saved_by_peft, tmp_path, change
     saved_by_peft(lora())
     edit_tensors(tmp_path / "adapters" / "adapter_model.safetensors", change)
     with pytest.raises(StokerError, match=cause):
-        open_trained(str(tmp_path / "adapters"))
+        open_model(str(tmp_path / "adapters"))
 
 
 @pytest.mark.slow
@@ -119,4 +119,4 @@ def test_missing_and_unknown_tensors_are_refused(saved_by_peft, tmp_path, change
 def test_what_cannot_be_merged_is_refused(saved_by_peft, tmp_path, config):
     saved_by_peft(config)
     with pytest.raises(StokerError, match="cannot merge"):
-        open_trained(str(tmp_path / "adapters"))
+        open_model(str(tmp_path / "adapters"))

@@ -8,7 +8,7 @@ from support import slow
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from stoker.errors import StokerError
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj"
@@ -66,13 +66,13 @@ def test_shards_left_by_an_earlier_save_are_not_read(llama):
 def test_a_tensor_that_cannot_be_used_is_refused_on_opening(llama, extra, cause):
     edit_tensors(llama / "model.safetensors", lambda found: found | extra)
     with pytest.raises(StokerError, match=cause):
-        open_trained(str(llama))
+        open_model(str(llama))
 
 
 def test_modelopts_config_file_marks_a_quantised_model(llama):
     (llama / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     with pytest.raises(StokerError, match="quantised"):
-        open_trained(str(llama))
+        open_model(str(llama))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_modelopts_config_file_marks_a_quantised_model(llama):
 def test_a_field_that_changes_the_model_is_refused(llama, fields, cause):
     edit_json(llama / "config.json", **fields)
     with pytest.raises(StokerError, match=cause):
-        open_trained(str(llama))
+        open_model(str(llama))
 
 
 def test_fields_that_transformers_ignores_are_ignored(llama):
@@ -97,10 +97,10 @@ def test_fields_that_transformers_ignores_are_ignored(llama):
 def test_a_field_that_a_later_transformers_defines_must_have_its_default(llama, monkeypatch):
     today = LlamaConfig.to_dict
     monkeypatch.setattr(LlamaConfig, "to_dict", lambda self: {"logit_gain": 1} | today(self))
-    assert open_trained(str(llama)).settings.layers == 4
+    assert open_model(str(llama)).settings.layers == 4
     edit_json(llama / "config.json", logit_gain=2)
     with pytest.raises(StokerError, match="logit_gain=2"):
-        open_trained(str(llama))
+        open_model(str(llama))
 
 
 @pytest.mark.parametrize(

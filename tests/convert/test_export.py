@@ -25,13 +25,12 @@ from transformers.tokenization_utils_base import generate_merges
 
 from stoker import load
 from stoker.config.settings import DataSettings, TokenizerSettings
-from stoker.convert.folder import write_model_folder
-from stoker.convert.huggingface import Storage
+from stoker.convert.hf.model import Storage, write_model_folder
 from stoker.data.examples.templates import stop_ids
-from stoker.data.formats import set_prompt_format
+from stoker.data.prompt_format import set_prompt_format
 from stoker.data.tokenizer import open_tokenizer
 from stoker.errors import StokerError
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 SPECIAL = ["<s>", "<|end|>", "<|eom|>", "<|eot|>", "<pad>"]
 START, END, EOM, EOT, PAD = range(256, 261)
@@ -89,8 +88,11 @@ def test_a_bases_tokens_and_defaults_survive(stoker, request, saved, run, out, v
         generation = GenerationConfig.from_pretrained(folder).to_diff_dict()
         assert generation.items() >= SAMPLING.items()
         config = AutoConfig.from_pretrained(folder).to_dict()
-        for each in generation, config:
-            assert (each["eos_token_id"], each["pad_token_id"]) == ([END, EOM, EOT], PAD)
+        for saved_json in generation, config:
+            assert (saved_json["eos_token_id"], saved_json["pad_token_id"]) == (
+                [END, EOM, EOT],
+                PAD,
+            )
         assert read(folder / "config.json")["transformers_version"].startswith("5.")
     theirs = AutoTokenizer.from_pretrained(out)
     assert (theirs.pad_token, theirs.decode(theirs(TEXT).input_ids)) == ("<pad>", f"<s>{TEXT}")
@@ -211,7 +213,7 @@ def test_shards_in_16_bits(stoker, base, out, name, dtype):
     assert sum(sizes) == 2 * whole.num_parameters()
     rounded = AutoModelForCausalLM.from_pretrained(out).state_dict()
     assert_close(rounded, whole.to(dtype).state_dict(), rtol=0, atol=0)
-    ours = open_trained(str(out)).model.embedding.weight
+    ours = open_model(str(out)).model.embedding.weight
     assert_close(ours, rounded["model.embed_tokens.weight"].float(), rtol=0, atol=0)
 
 
@@ -223,7 +225,7 @@ def test_a_value_beyond_fp16_is_an_error(decoder, out, arch):
     assert not out.exists()
     write_model_folder(out, model, None, None, Storage(torch.bfloat16))
     expected = model.final_norm.weight.bfloat16().float()
-    assert_close(open_trained(str(out)).model.final_norm.weight, expected, rtol=0, atol=0)
+    assert_close(open_model(str(out)).model.final_norm.weight, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

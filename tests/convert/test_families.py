@@ -11,14 +11,14 @@ from support import slow, tune_words
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stoker.config.presets import parameter_count
-from stoker.convert.huggingface_config import export_family, to_hf_config
-from stoker.convert.huggingface_weights import hf_tensors
+from stoker.config.model_size import parameter_count
 from stoker.errors import StokerError
 from stoker.inference.generate import generate
 from stoker.inference.sampling import Sampling
 from stoker.kernels.attention import Documents
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.models.native.hf_config import export_family, to_hf_config
+from stoker.models.native.hf_weights import hf_tensors
 
 GEMMA = {
     "head_dim": 16,
@@ -62,7 +62,7 @@ def read_by_transformers(model, folder):
 @torch.no_grad()
 def test_logits_match_in_and_out(tmp_path, model_type, options):
     (theirs := made_by_transformers(model_type, options)).save_pretrained(tmp_path)
-    ours = open_trained(str(tmp_path)).model
+    ours = open_model(str(tmp_path)).model
     back = read_by_transformers(ours, tmp_path / "out")
     assert type(back) is type(theirs)
     assert parameter_count(ours.settings) == theirs.num_parameters()
@@ -82,7 +82,7 @@ def test_generation_follows_the_window_and_the_change_of_rope(tmp_path, model_ty
     (theirs := made_by_transformers(model_type, options)).save_pretrained(tmp_path)
     prompts = [[*range(3, 14)], [*range(20, 27)]][: 1 if model_type == "phi3" else 2]
     texts = [list(prompt) for prompt in prompts]
-    for row, token in generate(open_trained(str(tmp_path)).model, prompts, 12, Sampling(0)):
+    for row, token in generate(open_model(str(tmp_path)).model, prompts, 12, Sampling(0)):
         assert token == theirs(torch.tensor([texts[row]])).logits[0, -1].argmax()
         texts[row].append(token)
 
@@ -93,7 +93,7 @@ def test_a_family_trains_from_scratch(train, run, tmp_path, arch):
     printed = train({"model.arch": arch, "train.steps": 3} | window)
     assert "within 0.0%" in printed.out
     assert "Note" not in printed.err
-    model, tokens = open_trained(str(run)).model, torch.randint(320, (1, 32))
+    model, tokens = open_model(str(run)).model, torch.randint(320, (1, 32))
     assert_close(read_by_transformers(model, tmp_path / "out")(tokens).logits, model(tokens))
 
 
@@ -108,7 +108,7 @@ def test_the_text_model_of_a_gemma_that_sees(tmp_path):
     config = AutoConfig.for_model("gemma3", text_config=SHAPE | GEMMA, vision_config=vision)
     (theirs := AutoModelForCausalLM.from_config(config).eval()).save_pretrained(tmp_path)
     tokens = torch.randint(97, (1, 20))
-    assert_close(open_trained(str(tmp_path)).model(tokens), theirs(tokens).logits)
+    assert_close(open_model(str(tmp_path)).model(tokens), theirs(tokens).logits)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_bin_weights_are_read_and_never_executed(tmp_path, sharded):
     for file in set(names.values()):
         part = {name: weights[name] for name in weights if names[name] == file}
         torch.save(part, tmp_path / file, _use_new_zipfile_serialization=sharded)
-    assert_close(open_trained(str(tmp_path)).model(tokens), theirs(tokens).logits)
+    assert_close(open_model(str(tmp_path)).model(tokens), theirs(tokens).logits)
 
     class Harmful:
         def __reduce__(self):
@@ -147,7 +147,7 @@ def test_bin_weights_are_read_and_never_executed(tmp_path, sharded):
 
     torch.save({"x": Harmful()}, tmp_path / file)
     with pytest.raises(StokerError, match="No model could be loaded"):
-        next(open_trained(str(tmp_path)).weights())
+        next(open_model(str(tmp_path)).weights())
     assert not (tmp_path / "ran").exists()
 
 
@@ -173,20 +173,18 @@ def test_pefts_adapters_are_merged_into_their_base(tmp_path, model_type, options
         parameter += 0.1 * torch.randn_like(parameter)
     theirs.save_pretrained(adapters := tmp_path / "adapters")
     tokens = torch.randint(97, (1, 9))
-    assert_close(
-        open_trained(str(adapters)).model(tokens), theirs(tokens).logits, atol=1e-4, rtol=0
-    )
+    assert_close(open_model(str(adapters)).model(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
 
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(StokerError, match="base_model_name_or_path"):
-        open_trained(str(adapters))
+        open_model(str(adapters))
 
 
 def test_our_own_adapters_open_and_can_be_tuned_further(stoker, base, pairs, run, tmp_path):
-    own = {"lora.rank": 2, "optim.lr": 0.01, "train.steps": 3}
-    stoker(*tune_words(base, pairs, run, own | {"tokenizer.add_tokens": ["The cat"]}))
+    settings = {"lora.rank": 2, "optim.lr": 0.01, "train.steps": 3}
+    stoker(*tune_words(base, pairs, run, settings | {"tokenizer.add_tokens": ["The cat"]}))
     stoker("export", run, "--adapters", "--out", adapters := tmp_path / "adapters")
-    stoker(*tune_words(adapters, pairs, again := tmp_path / "again", own | {"optim.lr": 0}))
+    stoker(*tune_words(adapters, pairs, again := tmp_path / "again", settings | {"optim.lr": 0}))
     tokens = torch.tensor([[5, 320, 7]])
-    for each in adapters, again:
-        assert_close(open_trained(str(each)).model(tokens), open_trained(str(run)).model(tokens))
+    for folder in adapters, again:
+        assert_close(open_model(str(folder)).model(tokens), open_model(str(run)).model(tokens))

@@ -10,7 +10,7 @@ import torch
 from support import train_words
 from tokenizers import normalizers, pre_tokenizers
 
-from stoker.convert.gguf_file import write_gguf
+from stoker.convert.gguf.file import require_writable_gguf, write_gguf
 from stoker.data.tokenizer import open_tokenizer
 from stoker.errors import StokerError
 
@@ -29,6 +29,7 @@ def out(tmp_path):
 def write(decoder, tokenizer, out):
     def run(dtype=None, **changes):
         model = decoder(**{"vocab_size": 328, "layers": 1} | changes)
+        require_writable_gguf(out)
         write_gguf(out, model, tokenizer, dtype)
         return model
 
@@ -60,12 +61,12 @@ def test_end_tokens_padding_rows_and_sampling_are_written(write, tokenizer, out)
     tokenizer.base_end_ids = tokenizer.ids_of(["#", "$"])
     tokenizer.sampling_defaults = {"do_sample": True, "temperature": 0.5, "top_k": 20}
     write()
-    found = {name.split(".")[-1]: value for name, value in fields(out).items()}
-    ends = [found["tokens"][found[f"{name}_token_id"]] for name in ("eos", "eot", "eom")]
+    metadata = {name.split(".")[-1]: value for name, value in fields(out).items()}
+    ends = [metadata["tokens"][metadata[f"{name}_token_id"]] for name in ("eos", "eot", "eom")]
     assert ends == ["<|endoftext|>", "#", "$"]
-    assert (found["pre"], found["add_bos_token"]) == ("qwen2", False)
-    assert (found["temp"], found["top_k"]) == (0.5, 20)
-    assert found["token_type"][319:] == [gguf.TokenType.NORMAL] + [gguf.TokenType.UNUSED] * 8
+    assert (metadata["pre"], metadata["add_bos_token"]) == ("qwen2", False)
+    assert (metadata["temp"], metadata["top_k"]) == (0.5, 20)
+    assert metadata["token_type"][319:] == [gguf.TokenType.NORMAL] + [gguf.TokenType.UNUSED] * 8
     lines = out.with_suffix(".Modelfile").read_text().splitlines()
     assert lines[1] == 'FROM "./model.gguf"'
     assert [line.removeprefix("PARAMETER ") for line in lines[3:]] == [

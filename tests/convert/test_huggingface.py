@@ -3,11 +3,11 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from stoker.convert.huggingface import write_hf_model
-from stoker.convert.huggingface_config import export_family
+from stoker.convert.hf.model import write_hf_model
 from stoker.errors import StokerError
-from stoker.model.families import FAMILIES
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.models.native.families import FAMILIES
+from stoker.models.native.hf_config import export_family
 
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
 BIASES = {"qkv_bias": True, "output_bias": True}
@@ -36,7 +36,7 @@ def test_transformers_gives_our_logits_and_we_read_it_back(
     assert_close(theirs(tokens).logits, model(tokens), atol=1e-4, rtol=0)
     theirs.save_pretrained(tmp_path / "sharded", max_shard_size="30KB")
     for folder in (tmp_path, tmp_path / "sharded"):
-        assert_close(open_trained(str(folder)).model(tokens), model(tokens))
+        assert_close(open_model(str(folder)).model(tokens), model(tokens))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_transformers_gives_our_logits_and_we_read_it_back(
 @torch.no_grad()
 def test_a_model_made_by_transformers_comes_in_and_goes_out(tmp_path, family, rope):
     theirs, tokens = made_by_transformers(tmp_path, family, rope), torch.randint(97, (2, 150))
-    ours = open_trained(str(tmp_path)).model
+    ours = open_model(str(tmp_path)).model
     assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
     (tmp_path / "out").mkdir()
     write_hf_model(ours, FAMILIES[family], tmp_path / "out", None)
@@ -71,7 +71,7 @@ def test_a_rope_option_that_we_cannot_reproduce_is_refused_by_name(tmp_path):
         tmp_path, "llama", {"rope_type": "yarn", "attention_factor": 2.0} | STRETCH
     )
     with pytest.raises(StokerError, match="attention_factor=2"):
-        open_trained(str(tmp_path))
+        open_model(str(tmp_path))
 
 
 def made_by_transformers(folder, family, rope):

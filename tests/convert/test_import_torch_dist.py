@@ -24,10 +24,10 @@ def write(folder, ranks, *cases):
     shared = os.environ | {"WORLD_SIZE": str(ranks), "TORCHDYNAMO_DISABLE": "1"}
     started = [subprocess.Popen(command, env=shared | {"RANK": str(n)}) for n in range(ranks)]
     try:
-        assert [each.wait(300) for each in started] == [0] * ranks
+        assert [process.wait(300) for process in started] == [0] * ranks
     finally:
-        for each in started:
-            each.kill()
+        for process in started:
+            process.kill()
     return folder
 
 
@@ -95,7 +95,7 @@ def test_what_we_cannot_reproduce_is_named(altered, refusal, case, changes, said
         (".metadata", 100, "cannot be loaded"),
         ("common.pt", None, "does not hold Megatron's saved arguments"),
         ("*.distcp", None, "A shard is missing"),
-        ("*.distcp", 100, "is cut short"),
+        ("*.distcp", 100, "is truncated"),
     ],
 )
 def test_damage_is_explained(altered, refusal, pattern, keep, said):
@@ -120,7 +120,7 @@ def test_a_script_trains_on_from_its_imported_checkpoint(
     imported, written, stoker, corpus, out, tmp_path
 ):
     vocab, merges = write_gpt2_vocabulary(tmp_path / "words")
-    imported("--vocab-file", vocab, "--merge-file", merges, folder=written / "mixtral")
+    imported("--tokenizer.path", vocab, "--tokenizer.merges", merges, folder=written / "mixtral")
     stoker("prepare", "--data.path", corpus, "--tokenizer.path", out, "--out", tmp_path / "store")
     flags = f"""
         --num-layers 2 --hidden-size 32 --num-attention-heads 4 --max-position-embeddings 32

@@ -17,16 +17,16 @@ from torch.testing import assert_close
 from transformers.tokenization_utils_base import generate_merges
 
 from stoker.config.settings import TokenizerSettings
-from stoker.convert.gguf_file import write_gguf
-from stoker.convert.gguf_vocabulary import SPLITS
+from stoker.convert.gguf.file import write_gguf
+from stoker.convert.gguf.vocabulary import SPLITS
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.templates import template_for
 from stoker.data.examples.turns import Turn
 from stoker.data.tokenizer import open_tokenizer
-from stoker.data.tokenizer.base import Prompting
+from stoker.data.tokenizer.base import PromptFormat
 from stoker.data.tokenizer.bpe import train_bpe
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,7 +76,7 @@ def out(tmp_path):
 def prose():
     """The project's own English and Chinese."""
     root = Path(__file__).parents[2]
-    paths = [*root.glob("docs/*.md"), *root.glob("src/stoker/doctor/checks/*.py")]
+    paths = [*root.glob("docs/*.md"), *root.glob("src/stoker/locale/zh/*.toml")]
     return [path.read_text() for path in sorted(paths)]
 
 
@@ -94,7 +94,7 @@ def real_texts(shared, language, count):
 
 
 def assert_same_ids_and_perplexity(run, out, texts, context, chunks):
-    trained = open_trained(str(run))
+    trained = open_model(str(run))
     for text in texts:
         assert llama_programs.token_ids(out, text) == trained.tokenizer.encode_prompt(text)
         ours = llama_programs.our_perplexity(
@@ -148,7 +148,7 @@ def test_each_split_pattern(decoder, out, prose, capsys, patterns, ignore_merges
         vocab_size=1500, special_tokens=["<end>"], initial_alphabet=to_bytes.alphabet()
     )
     backend.train_from_iterator([*"".join(prose[::6]).splitlines(True), *[AWKWARD] * 30], trainer)
-    splits = [pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns]
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     splits_marks = SPLITS[patterns, ignore_merges] in ("gpt-4o", "tekken")
     text = AWKWARD.replace("हिन्दी", "") if splits_marks else AWKWARD
@@ -194,7 +194,9 @@ def test_sentencepiece(decoder, out, prose, style):
     else:
         backend.normalizer = marks
         backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
-        backend.add_tokens([tokenizers.AddedToken(each, normalized=False) for each in ("\n", "▁▁")])
+        backend.add_tokens(
+            [tokenizers.AddedToken(token, normalized=False) for token in ("\n", "▁▁")]
+        )
     tokenizer = HuggingFaceTokenizer(backend, "</s>", "<s>", add_start=True)
     assert_same_ids(decoder, tokenizer, out, [AWKWARD, *prose[::3]])
 
@@ -204,7 +206,7 @@ def served(request, decoder, tokenizer, out):
     """Messages, and the text and ids that training makes of them."""
     kind = request.param.split()[-1]
     tokenizer = open_tokenizer(SMOL) if request.param == "own chat" else tokenizer
-    tokenizer.use(Prompting(kind, ' """\n{{ .System }}\'\\　答：'))
+    tokenizer.use(PromptFormat(kind, ' """\n{{ .System }}\'\\　答：'))
     tokenizer.sampling_defaults = {"do_sample": True, "temperature": 0.25, "top_k": 7}
     model = decoder(vocab_size=tokenizer.vocab_size, width=64, heads=2)
     write_gguf(out, model, tokenizer, None)

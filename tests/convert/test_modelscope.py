@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 from vocabularies import TEXT
 from vocabularies_modelscope import jieba_ids, write_bert_vocabulary, write_jieba_vocabulary
 
-from stoker.convert.modelscope_folder import is_modelscope_folder
+from stoker.data.tokenizer.modelscope import is_modelscope_folder
 
 WIDTH, HEADS, ROWS = 24, 4, 128
 CONFIG = {
@@ -38,14 +38,14 @@ def upstream_tensors(model, sharded):
     """{name: (tensor, the axis on which ranks split it)}"""
     body, tables = model.transformer, "embedding." * sharded
     stack, attention = ("encoder", "self_attention") if sharded else ("transformer", "attention")
-    found = {
+    named = {
         f"{tables}word_embeddings.weight": (body.wte.weight, 0),
         f"{tables}position_embeddings.weight": (body.wpe.weight, None),
     }
 
     def add(name, weight, bias, axis=None):
-        found[f"{stack}.{name}.weight"] = weight, axis
-        found[f"{stack}.{name}.bias"] = bias, 0 if axis == 0 else None
+        named[f"{stack}.{name}.weight"] = weight, axis
+        named[f"{stack}.{name}.bias"] = bias, 0 if axis == 0 else None
 
     # The sharded class keeps each head's query, key and value together.
     order = torch.arange(3 * WIDTH).view(3, HEADS, -1)
@@ -59,7 +59,7 @@ def upstream_tensors(model, sharded):
         add(f"{at}.{attention}.dense", block.attn.c_proj.weight.T, block.attn.c_proj.bias, 1)
         add(f"{at}.mlp.dense_h_to_4h", mlp.c_fc.weight.T, mlp.c_fc.bias, 0)
         add(f"{at}.mlp.dense_4h_to_h", mlp.c_proj.weight.T, mlp.c_proj.bias, 1)
-    return {f"language_model.{name}": value for name, value in found.items()}
+    return {f"language_model.{name}": value for name, value in named.items()}
 
 
 def write_configs(folder, config, **configuration):
@@ -109,8 +109,8 @@ def test_a_fine_tuned_folder_with_other_options(imported, saved):
 def test_the_single_file_of_the_small_models(imported, saved, monkeypatch, wrapped):
     write_bert_vocabulary(saved)
     write_configs(saved, {"hidden_dropout_prob": 0.3})
-    found = upstream_tensors(model := reference("gelu"), False)
-    tensors = {"model." * wrapped + name: tensor.detach() for name, (tensor, _) in found.items()}
+    upstream = upstream_tensors(model := reference("gelu"), False)
+    tensors = {"model." * wrapped + name: tensor.detach() for name, (tensor, _) in upstream.items()}
     torch.save({"state_dict": tensors} if wrapped else tensors, saved / "pytorch_model.bin")
     monkeypatch.chdir(saved)
     ours = imported(folder=".")

@@ -7,9 +7,9 @@ from support import train_words
 from torch.testing import assert_close
 from vocabularies import TEXT, write_pangu_vocabulary
 
-from stoker.convert.native import write_native_model
 from stoker.errors import StokerError
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.models.native.folder import write_native_model
 
 
 def test_the_query_layer_equals_a_plain_implementation(decoder):
@@ -48,7 +48,7 @@ def test_a_run_exports_and_the_export_starts_another(stoker, corpus, tmp_path):
 
     unset = dict.fromkeys(["model.layers", "model.width", "tokenizer.vocab_size"])
     stoker(*train_words(corpus, second, unset | {"model.init_from": out, "optim.lr": 0}))
-    first, *others = (open_trained(str(folder)) for folder in (run, out, second))
+    first, *others = (open_model(str(folder)) for folder in (run, out, second))
     for other in others:
         assert_close(other.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
         assert other.tokenizer.encode(TEXT) == first.tokenizer.encode(TEXT)
@@ -68,4 +68,4 @@ def test_a_folder_that_disagrees_with_itself(decoder, tmp_path, old, new, messag
     config = tmp_path / "config.json"
     config.write_text(config.read_text().replace(old, new))
     with pytest.raises(StokerError, match=message):
-        _ = open_trained(str(tmp_path)).model
+        _ = open_model(str(tmp_path)).model

@@ -83,14 +83,13 @@ def exported(name, base, folder):
     from transformers import Qwen2Tokenizer
 
     from stoker.config.settings import DataSettings, TokenizerSettings
-    from stoker.convert.folder import write_model_folder
-    from stoker.convert.huggingface import Storage
-    from stoker.data.formats import set_prompt_format
+    from stoker.convert.hf.model import Storage, write_model_folder
+    from stoker.data.prompt_format import set_prompt_format
     from stoker.data.tokenizer import open_tokenizer
-    from stoker.trainer.trained import open_trained
+    from stoker.models.loading import open_model
 
     if name == SMOL:
-        model, tokenizer = (trained := open_trained(name)).model, trained.tokenizer
+        model, tokenizer = (trained := open_model(name)).model, trained.tokenizer
         storage = Storage(torch.bfloat16, "100MB")  # Its weights came in bf16, so none changes.
     else:
         start = TokenizerSettings(start_token="<|endoftext|>", add_start="-" not in name)
@@ -141,6 +140,6 @@ def test_both_versions_agree_with_us(names, old_packages, base, tmp_path):
 if __name__ == "__main__":
     import transformers
 
-    for each in map(Path, sys.argv[1:]):
-        torch.save(as_transformers_sees(each), each.parent / "seen.pt")
+    for folder in map(Path, sys.argv[1:]):
+        torch.save(as_transformers_sees(folder), folder.parent / "seen.pt")
     print(transformers.__version__)

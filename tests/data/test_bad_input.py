@@ -5,6 +5,7 @@ import gzip
 import pytest
 from support import snapshot
 
+from stoker import i18n
 from stoker.data import readers
 from stoker.data.pretrain.store import Store
 
@@ -98,3 +99,14 @@ def test_prepare_never_overwrites_what_it_did_not_make(name, corpus, write, run_
     path = write(f"out/{name}", '["stoker-store"]')
     assert "Stoker did not make it" in run_prepare(corpus, status=2).err
     assert snapshot(tmp_path) == {path: b'["stoker-store"]'}
+
+
+def test_reasons_for_skipped_rows_are_shown_in_chinese_and_stored_in_english(write, prepare):
+    path = write("a.jsonl", '{"text": "fine"}\n{"text": 5}\n{"body": "x"}\n{"text": ""}\n')
+    left_out = prepare(path, "--data.skip_broken", "true", "--lang", "zh").info.left_out
+    assert left_out.examples[0] == f"{path}, line 2: the column holds int, not text"
+    with i18n.language("zh"):
+        shown = left_out.describe().translated()
+    assert "第 2 行：该列的类型是 int，不是文本" in shown
+    assert "第 3 行：没有 'text' 列。现有的列：'body'；请用 --data.text 选择" in shown
+    assert "第 4 行：没有文本" in shown

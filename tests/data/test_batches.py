@@ -42,10 +42,12 @@ def test_isolation_follows_the_documents(opening, lengths, cut):
     documents[0] = documents[0][cut:]
     collate = Collator(8, 1, END, opening == [END], isolate_documents=True, reset_positions=True)
     [part] = collate(np.concatenate(documents)[None]).micro_batches
-    places = [(number, at) for number, ids in enumerate(documents) for at in range(len(ids))]
+    places = [
+        (number, position) for number, ids in enumerate(documents) for position in range(len(ids))
+    ]
     numbers = np.repeat(range(len(documents)), part.documents.cu_seqlens.diff())
-    found = zip(numbers.tolist(), part.positions[0].tolist(), strict=True)
-    assert list(found) == places[:-1]
+    actual = zip(numbers.tolist(), part.positions[0].tolist(), strict=True)
+    assert list(actual) == places[:-1]
 
 
 def test_filler_is_no_target():

@@ -15,7 +15,7 @@ def opened(tmp_path):
     def opened(*paths, vocab_size=257, tokenizer=None, **data):
         settings = TokenizerSettings(path=tokenizer, vocab_size=vocab_size)
         data = DataSettings(path=list(map(str, paths)), **data)
-        return open_corpus(data, settings, Cache(tmp_path / "cache"))
+        return open_corpus(data, settings, Cache(tmp_path / "cache"), lambda size: 8192)
 
     return opened
 

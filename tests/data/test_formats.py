@@ -153,7 +153,8 @@ def test_a_mangled_file_is_read_or_refused_by_name(name, write):
         mangled[at : at + chance.choice([0, 1, len(noise), 9999])] = noise
         try:
             assert all(
-                each.problem or "text" in each.values for each in read_all(write(name, mangled))
+                record.problem or "text" in record.values
+                for record in read_all(write(name, mangled))
             )
         except StokerError as error:
             assert name in str(error)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.data.pretrain.holdout import complement
+from stoker.data.pretrain.store import complement
 from stoker.data.pretrain.windows import (
     BLEND_PERIOD,
     NO_TOKEN,

@@ -29,7 +29,9 @@ ROW = '{"text": "小猫"}\n'.encode()
 
 def texts(path, **changes):
     data = DataSettings(**changes)
-    return [each.text for each in Documents(find_files([str(path)], data).files, data).read("")]
+    return [
+        document.text for document in Documents(find_files([str(path)], data).files, data).read("")
+    ]
 
 
 def write(folder, files):
@@ -58,9 +60,9 @@ DOWNLOAD = {
 
 
 def test_a_download_gives_each_split_to_its_use(tmp_path):
-    found = find_files([str(write(tmp_path, DOWNLOAD))], DataSettings())
-    assert (texts(tmp_path), names(found.validation)) == (["小猫"], ["validation-00.jsonl"])
-    assert {reason: names(files) for reason, files in found.left_out.items()} == {
+    result = find_files([str(write(tmp_path, DOWNLOAD))], DataSettings())
+    assert (texts(tmp_path), names(result.validation)) == (["小猫"], ["validation-00.jsonl"])
+    assert {reason: names(files) for reason, files in result.left_out.items()} == {
         "about the data set": ["LICENSE.txt", "README.md", "dataset_infos.json"],
         "test split": ["test-00.jsonl"],
     }
@@ -70,8 +72,8 @@ def test_a_download_gives_each_split_to_its_use(tmp_path):
 
 def test_rows_of_no_split_are_the_training_split(tmp_path):
     files = {"cats.jsonl": ROW, "test.jsonl": ROW, "dev.jsonl": ROW, "dev.jsonl.gz": b""}
-    found = find_files([str(write(tmp_path, files))], DataSettings())
-    assert (names(found.files), names(found.validation)) == (["cats.jsonl"], ["dev.jsonl"])
+    result = find_files([str(write(tmp_path, files))], DataSettings())
+    assert (names(result.files), names(result.validation)) == (["cats.jsonl"], ["dev.jsonl"])
 
 
 def test_articles_are_not_taken_for_splits(tmp_path):
@@ -93,9 +95,9 @@ def test_a_stray_log_hides_nothing_and_a_run_is_listed(tmp_path, pattern):
     log = b'{"step": 1, "loss": 2.5}\n'
     files = {"a/1.jsonl": ROW, "b/2.jsonl": ROW, "b/metrics.jsonl": log, "c/metrics.jsonl": ROW}
     write(tmp_path, files | {"run/metrics.jsonl": log, "run/config.yaml": b"", "run/3.txt": b"a"})
-    found = find_files([str(tmp_path / pattern)], DataSettings())
-    assert names(found.files) == ["1.jsonl", "2.jsonl", "metrics.jsonl"]
-    (left_out,) = found.left_out.values()
+    result = find_files([str(tmp_path / pattern)], DataSettings())
+    assert names(result.files) == ["1.jsonl", "2.jsonl", "metrics.jsonl"]
+    (left_out,) = result.left_out.values()
     assert set(left_out) == {tmp_path / "run", tmp_path / "b/metrics.jsonl"}
     assert texts(tmp_path / pattern, reader_version=2) == ["小猫"]
 
@@ -114,8 +116,8 @@ def test_a_stray_log_hides_nothing_and_a_run_is_listed(tmp_path, pattern):
 )
 def test_a_subject_is_not_taken_for_a_split(tmp_path, scored, others):
     write(tmp_path, dict.fromkeys(f"{scored} {others}".split(), b""))
-    found = find_files([str(tmp_path)], DataSettings(), "test")
-    assert [str(file.relative_to(tmp_path)) for file in found.files] == scored.split()
+    result = find_files([str(tmp_path)], DataSettings(), "test")
+    assert [str(file.relative_to(tmp_path)) for file in result.files] == scored.split()
 
 
 @pytest.mark.parametrize("held_out", ["final_testing.csv", "testing_2024/a.csv", "test_ood.csv"])
@@ -127,9 +129,9 @@ def test_what_may_be_a_test_file_is_not_trained_on(tmp_path, held_out):
 def test_a_manifest_beside_the_training_file_is_listed_and_not_read(tmp_path):
     more = {"more.json": b'{"data": [{"text": "a"}]}', "manifest.json": b'{"kept": 1}'}
     write(tmp_path, {"train.jsonl": ROW} | more)
-    found = find_files([str(tmp_path)], DataSettings())
-    assert names(found.files) == ["more.json", "train.jsonl"]
-    assert [names(files) for files in found.left_out.values()] == [["manifest.json"]]
+    result = find_files([str(tmp_path)], DataSettings())
+    assert names(result.files) == ["more.json", "train.jsonl"]
+    assert [names(files) for files in result.left_out.values()] == [["manifest.json"]]
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list"])
@@ -311,6 +313,6 @@ def test_a_hub_data_set_is_read_by_name_and_again_offline(tmp_path):
     )
     for offline in "01":
         environment = os.environ | hub | {"HF_HUB_OFFLINE": offline, "NO_PROXY": "127.0.0.1"}
-        found = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-        assert found == "train-00.jsonl.zst\n"
+        result = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+        assert result == "train-00.jsonl.zst\n"
     server.shutdown()

@@ -1,9 +1,9 @@
 """The store is Megatron's: each reads what the other writes."""
 
-import contextlib
 import itertools
 import json
 import random
+import re
 import struct
 from pathlib import Path
 
@@ -13,8 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stoker.data.pretrain import indexed
-from stoker.data.pretrain.holdout import DOCUMENT_ROW
-from stoker.data.pretrain.store import Store, is_ours
+from stoker.data.pretrain.store import DOCUMENT_ROW, Store
 from stoker.data.pretrain.windows import blend_order
 from stoker.data.sources import store_prefix
 from stoker.errors import StokerError
@@ -121,16 +120,38 @@ def test_any_documents_come_back_from_a_store(write, prepare, tokenizer, texts):
     assert store.info.bytes == sum(len(text.encode()) for text in texts)
 
 
+def must_refuse_index(offset, documents):
+    """Opening reads the header up to its count of sequences, and the last length and offset."""
+    lengths_end = indexed.HEADER.size + 4 * documents
+    offsets_end = lengths_end + 8 * documents
+    checked = [range(26), range(lengths_end - 4, lengths_end), range(offsets_end - 8, offsets_end)]
+    return any(offset in span for span in checked)
+
+
+def must_refuse_json(mangled, original):
+    """The checksum covers every value, so only another spelling of the same JSON may pass."""
+    try:
+        return json.loads(mangled) != json.loads(original)
+    except ValueError:
+        return True
+
+
 @pytest.mark.parametrize("extension", ["idx", "json"])
-def test_a_mangled_store_opens_whole_or_is_refused(extension, write, prepare):
+def test_a_flipped_bit_is_refused_exactly_where_opening_reads_it(extension, write, prepare):
     store, chance = prepare(write("a.jsonl", ["one", "two three", "四"] * 5)), random.Random(0)
     tokens, path = store.tokens.tolist(), Path(f"{store.prefix}.{extension}")
     content = path.read_bytes()
-    for _ in range(300):
+    for offset in range(len(content)):
         mangled = bytearray(content)
-        mangled[chance.randrange(len(content))] ^= 1 << chance.randrange(8)
+        mangled[offset] ^= 1 << chance.randrange(8)
         path.write_bytes(mangled)
-        with contextlib.suppress(StokerError):
+        if extension == "idx":
+            must_refuse = must_refuse_index(offset, store.info.documents)
+        else:
+            must_refuse = must_refuse_json(mangled, content)
+        if must_refuse:
+            with pytest.raises(StokerError, match=re.escape(str(store.prefix))):
+                Store(store.prefix)
+        else:
             opened = Store(store.prefix)
-            assert opened.tokens.tolist() == tokens
-            assert opened.info == store.info or not is_ours(store.prefix)
+            assert (opened.tokens.tolist(), opened.info) == (tokens, store.info)

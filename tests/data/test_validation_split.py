@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stoker.data.pretrain.holdout import validation_size
+from stoker.data.pretrain.store import validation_size
 
 TEXTS = [f"The cat sees {number} moons." for number in range(3000)]
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import events, metric, train_words
 
-from stoker.distributed.watchdog import Heartbeat, blame
+from stoker.distributed.watchdog import Heartbeat, describe_stuck_ranks
 
 LONG_RUN = {"train.steps": 120, "optim.name": "adamw", "checkpoint.every": 5, "eval.every": 60}
 ENDLESS = LONG_RUN | {"train.steps": 9999}
@@ -45,8 +45,8 @@ def start(tmp_path):
     yield start
     for process in started:
         if process.poll() is None:
-            for each in [*process.children(recursive=True), process]:
-                each.kill()
+            for descendant in [*process.children(recursive=True), process]:
+                descendant.kill()
 
 
 def free_port():
@@ -125,9 +125,13 @@ def test_a_mistake_is_reported_once_and_leaves_nothing(corpus, torchrun, tmp_pat
 
 def test_only_a_rank_that_waits_blames_and_only_those_furthest_behind():
     beats = [Heartbeat(9, 100, "a"), Heartbeat(7, 100, "b"), Heartbeat(8, 100, "c")]
-    assert blame(beats, 0, 10) == blame(beats, 2, 10) == "rank 1, which is at b"
-    assert blame(beats, 1, 10) is None
-    assert blame([Heartbeat(9, 100, "a")] * 2, 0, 10) is None
+    assert (
+        describe_stuck_ranks(beats, 0, 10)
+        == describe_stuck_ranks(beats, 2, 10)
+        == "rank 1, which is at b"
+    )
+    assert describe_stuck_ranks(beats, 1, 10) is None
+    assert describe_stuck_ranks([Heartbeat(9, 100, "a")] * 2, 0, 10) is None
 
 
 def test_a_stuck_rank_is_named_with_its_line(corpus, start, tmp_path):

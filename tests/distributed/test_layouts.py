@@ -54,15 +54,15 @@ FAULTS = {
     "muon-full": ("faults=out_of_memory,40", {"parallel.shard": True}),
 }
 GRID = LAYOUTS["sharded-tensor"][1]
-QUICK = {
-    "muon-replicated",
-    "pangu-sharded",
-    "pangu-tensor",
-    "tied-sharded",
-    *FAULTS,
-}
+# `make test` runs these. "muon-full" and "tied-sharded" cover FSDP.
+QUICK = ["muon-replicated", "pangu-tensor", "tied-sharded", *FAULTS]
+EVERY_RUN = [
+    *(f"{model}-{layout}" for model in MODELS for layout in LAYOUTS | ROUNDED),
+    *(f"{name}-{layout}" for name, (*_, layouts) in TUNINGS.items() for layout in layouts),
+    *(*FAULTS, "grown-grid", "continued-grid"),
+]
 
-pytestmark = pytest.mark.xdist_group("layouts")
+pytestmark = pytest.mark.xdist_group("two ranks")
 
 
 def rewound(run, copy, step):
@@ -74,59 +74,64 @@ def rewound(run, copy, step):
     return copy
 
 
+def trained_alone(root, corpus, model):
+    if not (root / model).exists():
+        assert main(train_words(corpus, root / model, COMMON | MODELS[model])) == 0
+    return root / model
+
+
+def prepare(root, corpus, name):
+    """Trains the single-process reference if need be, and returns the job's ranks and command."""
+    model, _, layout = name.partition("-")
+    if model == "grown":
+        grown = rewound(trained_alone(root, corpus, "muon"), root / name, 5)
+        return 4, train_words(corpus, grown, COMMON | MODELS["muon"] | GRID)
+    if model == "continued":
+        base = trained_alone(root, corpus, "adamw")
+        assert main(["export", str(base), "--out", str(root / "exported")]) == 0
+        continued = {"model.init_from": root / "exported", "tokenizer.vocab_size": None}
+        assert main(train_words(corpus, root / model, continued)) == 0
+        return 4, train_words(corpus, root / name, continued | GRID)
+    if model in TUNINGS:
+        return prepare_tuning(root, corpus, model, layout)
+    trained_alone(root, corpus, model)
+    if name in FAULTS:
+        fault, flags = FAULTS[name]
+        changes = COMMON | MODELS[model] | flags | ONLY_IN_PARALLEL
+        return 2, [fault, *train_words(corpus, root / name, changes)]
+    ranks, flags = (LAYOUTS | ROUNDED)[layout]
+    # DTensor makes each micro-batch slow, and test_monitoring.py has accumulation under it.
+    accumulation = {} if name == "pangu-tensor" else ONLY_IN_PARALLEL
+    return ranks, train_words(corpus, root / name, COMMON | MODELS[model] | flags | accumulation)
+
+
+def prepare_tuning(root, corpus, tuning, layout):
+    model, settings, _ = TUNINGS[tuning]
+    base, pairs = trained_alone(root, corpus, model), root / "pairs.json"
+    settings = settings | {"train.steps": 5, "train.batch_size": 7}
+    if not pairs.exists():
+        texts = [json.loads(line)["text"] for line in corpus.read_text("utf-8").splitlines()[:60]]
+        pairs.write_text(json.dumps([{"source": text[8:], "target": text[:8]} for text in texts]))
+    if not (root / tuning).exists():
+        assert main(tune_words(base, pairs, root / tuning, settings)) == 0
+    ranks, flags = LAYOUTS[layout]
+    changes = settings | flags | ONLY_IN_PARALLEL
+    return ranks, tune_words(base, pairs, root / f"{tuning}-{layout}", changes)
+
+
 @pytest.fixture(scope="module")
-def alone(corpus, tmp_path_factory):
-    """The folder of the single-process runs, and each parallel job's ranks and command."""
-    root, jobs = tmp_path_factory.mktemp("layouts"), {}
-    for model, settings in MODELS.items():
-        assert main(train_words(corpus, root / model, COMMON | settings)) == 0
-        for layout, (ranks, flags) in (LAYOUTS | ROUNDED).items():
-            changes = COMMON | settings | flags | ONLY_IN_PARALLEL
-            jobs[f"{model}-{layout}"] = (
-                ranks,
-                train_words(corpus, root / f"{model}-{layout}", changes),
-            )
-
-    for name, (fault, flags) in FAULTS.items():
-        changes = COMMON | MODELS["muon"] | flags | ONLY_IN_PARALLEL
-        jobs[name] = 2, [fault, *train_words(corpus, root / name, changes)]
-
-    grown = rewound(root / "muon", root / "grown-grid", 5)
-    jobs["grown-grid"] = 4, train_words(corpus, grown, COMMON | MODELS["muon"] | GRID)
-    assert main(["export", str(root / "adamw"), "--out", str(root / "exported")]) == 0
-    continued = {"model.init_from": root / "exported", "tokenizer.vocab_size": None}
-    assert main(train_words(corpus, root / "continued", continued)) == 0
-    jobs["continued-grid"] = 4, train_words(corpus, root / "continued-grid", continued | GRID)
-
-    texts = [json.loads(line)["text"] for line in corpus.read_text("utf-8").splitlines()[:60]]
-    pairs = root / "pairs.json"
-    pairs.write_text(json.dumps([{"source": text[8:], "target": text[:8]} for text in texts]))
-    for name, (base, settings, layouts) in TUNINGS.items():
-        settings = settings | {"train.steps": 5, "train.batch_size": 7}
-        assert main(tune_words(root / base, pairs, root / name, settings)) == 0
-        for layout in layouts:
-            (ranks, flags), out = LAYOUTS[layout], root / f"{name}-{layout}"
-            changes = settings | flags | ONLY_IN_PARALLEL
-            jobs[out.name] = ranks, tune_words(root / base, pairs, out, changes)
-    return root, jobs
-
-
-def launch(torchrun, alone, quick):
-    root, jobs = alone
-    for ranks in [2] if quick else [2, 4]:
-        chosen = (job for name, job in jobs.items() if (name in QUICK) == quick)
-        torchrun(ranks, *(words for size, words in chosen if size == ranks))
+def runs(two_ranks, corpus, tmp_path_factory):
+    root = tmp_path_factory.mktemp("layouts")
+    two_ranks(*(prepare(root, corpus, name)[1] for name in QUICK))
     return root
 
 
 @pytest.fixture(scope="module")
-def runs(torchrun, alone):
-    return launch(torchrun, alone, quick=True)
-
-
-@pytest.fixture(scope="module")
-def all_runs(torchrun, alone, runs):
-    return launch(torchrun, alone, quick=False)
+def all_runs(torchrun, corpus, runs):
+    jobs = [prepare(runs, corpus, name) for name in EVERY_RUN if name not in QUICK]
+    for ranks in 2, 4:
+        torchrun(ranks, *(words for size, words in jobs if size == ranks))
+    return runs
 
 
 @pytest.fixture
@@ -134,7 +139,7 @@ def run(request):
     return request.getfixturevalue("runs" if request.param in QUICK else "all_runs") / request.param
 
 
-def each_of(models, layouts):
+def cases_of(models, layouts):
     names = [f"{model}-{layout}" for model in models for layout in layouts]
     cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
     return pytest.mark.parametrize("run", cases, indirect=True)
@@ -152,32 +157,32 @@ def assert_same_curve(run, reference, tolerance, names=(*LOSSES, "grad_norm")):
         assert values == pytest.approx(expected, abs=tolerance * (10 if name == "grad_norm" else 1))
 
 
-@each_of(MODELS, ROUNDED)
+@cases_of(MODELS, ROUNDED)
 def test_bf16_follows_fp32(run):
     reference = run.with_name(model_of(run))
     assert_same_curve(run, reference, 0.03, LOSSES)
     # Once rounding has moved the weights, a single step's gradient norm can differ by a third.
-    norms, expected = ([v for _, v in metric(each, "grad_norm")] for each in (run, reference))
+    norms, expected = ([v for _, v in metric(folder, "grad_norm")] for folder in (run, reference))
     assert norms[:2] == pytest.approx(expected[:2], rel=0.05)
     assert sum(norms) == pytest.approx(sum(expected), rel=0.1)
 
 
-@each_of(["full", "lora"], GRIDS)
+@cases_of(["full", "lora"], GRIDS)
 def test_fine_tuning_follows_one_process(run):
     assert_same_curve(run, run.with_name(model_of(run)), 1e-4)
 
 
-@each_of(["tokens", "tied"], DATA_PARALLEL)
+@cases_of(["tokens", "tied"], DATA_PARALLEL)
 def test_new_tokens_under_lora_follow_one_process(run):
     assert_same_curve(run, run.with_name(model_of(run)), 1e-4)
 
 
-@each_of(MODELS, LAYOUTS)
+@cases_of(MODELS, LAYOUTS)
 def test_layout_follows_one_process(run):
     assert_same_curve(run, run.with_name(model_of(run)), TOLERANCE[model_of(run)])
 
 
-@each_of(["muon"], ["wrong", "full"])
+@cases_of(["muon"], ["wrong", "full"])
 def test_all_ranks_fall_back_together(run):
     assert_same_curve(run, run.with_name("muon"), TOLERANCE["muon"])
 
@@ -188,21 +193,21 @@ def test_replicas_each_save_a_part(runs):
     assert sizes == pytest.approx([whole / 2] * 2, rel=0.25)
 
 
-@each_of(["grown"], ["grid"])
+@cases_of(["grown"], ["grid"])
 def test_one_process_resumes_as_a_grid(run):
     events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
     assert [(e["step"], e["ranks"]) for e in events if e["event"] == "start"] == [(0, 1), (5, 4)]
     assert_same_curve(run, run.with_name("muon"), 1e-3)
 
 
-@each_of(MODELS, ["sharded-tensor"])
+@cases_of(MODELS, ["sharded-tensor"])
 def test_a_grid_resumes_in_one_process(run, corpus, stoker, tmp_path):
     model, copy = model_of(run), rewound(run, tmp_path / "run", 5)
     assert "Resuming after step 5" in stoker(*train_words(corpus, copy, COMMON | MODELS[model])).out
     assert_same_curve(copy, run.with_name(model), TOLERANCE[model])
 
 
-@each_of(["adamw"], ["sharded-tensor"])
+@cases_of(["adamw"], ["sharded-tensor"])
 def test_a_grid_exports_from_one_process(run, corpus, stoker, tmp_path):
     stoker("export", run, "--out", tmp_path / "model")
     losses = []
@@ -212,7 +217,7 @@ def test_a_grid_exports_from_one_process(run, corpus, stoker, tmp_path):
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
-@each_of(["continued"], ["grid"])
+@cases_of(["continued"], ["grid"])
 def test_a_grid_starts_from_given_weights(run):
     continued = run.with_name("continued")
     assert metric(continued, "loss")[0][1] < metric(run.with_name("adamw"), "loss")[0][1] - 0.5

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from support import events, metric, train_words
 
 from stoker.cli import main
-from stoker.planner.gpus import peak_flops
+from stoker.models.loading import open_model
+from stoker.planner.speed import peak_flops
+from stoker.runs.folder import RunFolder
 from stoker.trainer.draft import resumed_draft
-from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.timing import flops_per_token
-from stoker.trainer.trained import open_trained
+from stoker.trainer.monitoring import flops_per_token
 
 KINDS = "local_norm device_local_norm local_loss device_local_loss optimizer_state weight_state"
 EVERYTHING = {f"monitor.{kind}_format": "tensorboard" for kind in KINDS.split()} | {
@@ -37,16 +37,16 @@ LAYOUTS = {
 FAULTY = {"train.steps": 30, "checkpoint.every": 10, "monitor.replica_interval": 5}
 GLOBAL_TAGS = ("adam_", "momentum_", "weight_", "max_att", "activation_", "layer_", "update_")
 
-pytestmark = pytest.mark.xdist_group("monitoring")
+pytestmark = pytest.mark.xdist_group("two ranks")
 
 
 @pytest.fixture(scope="module")
-def runs(corpus, torchrun, tmp_path_factory):
+def runs(corpus, two_ranks, tmp_path_factory):
     root = tmp_path_factory.mktemp("monitoring")
     assert main(train_words(corpus, root / "alone", EVERYTHING)) == 0
     jobs = [train_words(corpus, root / name, EVERYTHING | flags) for name, flags in LAYOUTS.items()]
     sharded = LAYOUTS["sharded"] | {"train.steps": 6}
-    torchrun(2, *jobs, ["fault=nan_gradient,4", *train_words(corpus, root / "nan", sharded)])
+    two_ranks(*jobs, ["fault=nan_gradient,4", *train_words(corpus, root / "nan", sharded)])
     return root
 
 
@@ -58,7 +58,7 @@ def readings(folder):
 def micro_batch_gradients(run, rank, ranks):
     """The mean loss and the gradients of each of a rank's micro-batches at step 3."""
     folder = RunFolder(run)
-    settings, model = folder.settings(), open_trained(str(run / "checkpoints/step-00000002")).model
+    settings, model = folder.settings(), open_model(str(run / "checkpoints/step-00000002")).model
     corpus = resumed_draft(settings, folder).open_data(folder)
     sequences = corpus.shuffled(corpus.training, 32, settings.train.seed)
     rows = torch.from_numpy(sequences.read(torch.arange(16, 24).numpy()))
@@ -81,7 +81,7 @@ def test_local_values_are_this_ranks_own(runs, layout, rank):
     losses, gradients = zip(*micro_batch_gradients(run, rank, 1 + (layout != "alone")), strict=True)
     expected = {}
     for name in gradients[0]:
-        parts = torch.stack([each[name] for each in gradients])
+        parts = torch.stack([gradient[name] for gradient in gradients])
         expected[f"local_norm/{name}"] = (
             (parts if layout == "sharded" else parts.sum(0)).norm().item()
         )
@@ -91,8 +91,8 @@ def test_local_values_are_this_ranks_own(runs, layout, rank):
         "local_lm_loss": sum(losses) / len(losses),
         "device_accum_local_lm_loss": sum(losses),
     }
-    found = readings(run / "ranks/1" if rank else run)
-    assert {tag: found[tag] for tag in expected} == pytest.approx(expected, rel=tolerance)
+    logged = readings(run / "ranks/1" if rank else run)
+    assert {tag: logged[tag] for tag in expected} == pytest.approx(expected, rel=tolerance)
 
 
 def test_tensor_parallel_ranks_report_their_own_shards(runs):
@@ -106,19 +106,19 @@ def test_tensor_parallel_ranks_report_their_own_shards(runs):
 
 def test_state_readings_match_the_checkpoints(runs):
     before, after = (
-        dict(open_trained(str(runs / f"alone/checkpoints/step-{step:08}")).model.named_parameters())
+        dict(open_model(str(runs / f"alone/checkpoints/step-{step:08}")).model.named_parameters())
         for step in (2, 3)
     )
     old, new = (
-        torch.cat([p.detach().flatten() for p in each.values()]) for each in (before, after)
+        torch.cat([p.detach().flatten() for p in weights.values()]) for weights in (before, after)
     )
-    found, matrix = readings(runs / "alone"), after["blocks.0.mlp.up.weight"].detach()
-    assert found["weight_norm"] == pytest.approx(new.norm().item(), rel=1e-5)
-    assert found["update_ratio"] == pytest.approx(
+    logged, matrix = readings(runs / "alone"), after["blocks.0.mlp.up.weight"].detach()
+    assert logged["weight_norm"] == pytest.approx(new.norm().item(), rel=1e-5)
+    assert logged["update_ratio"] == pytest.approx(
         ((new - old).norm() / old.norm()).item(), rel=1e-4
     )
     rank = (matrix.norm() / torch.linalg.matrix_norm(matrix, 2)).square().item()
-    assert found["weight_stable_rank/blocks.0.mlp.up.weight"] == pytest.approx(rank, rel=0.05)
+    assert logged["weight_stable_rank/blocks.0.mlp.up.weight"] == pytest.approx(rank, rel=0.05)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -126,11 +126,11 @@ def test_global_values_do_not_depend_on_the_layout(runs, layout):
     expected = {t: v for t, v in readings(runs / "alone").items() if t.startswith(GLOBAL_TAGS)}
     assert "momentum_norm/blocks.0.mlp.up.weight" in expected
     assert "max_attention_logit/blocks.1/head_3" in expected
-    found = readings(runs / layout)
+    logged = readings(runs / layout)
     tolerance = 0.1 if layout == "fp16" else 2e-3
-    assert {tag: found[tag] for tag in expected} == pytest.approx(expected, rel=tolerance)
-    assert found["drifted_parameters"] == 0
-    assert found["slowest_rank"] in (0, 1) and "mfu" not in found
+    assert {tag: logged[tag] for tag in expected} == pytest.approx(expected, rel=tolerance)
+    assert logged["drifted_parameters"] == 0
+    assert logged["slowest_rank"] in (0, 1) and "mfu" not in logged
 
 
 def test_a_nan_on_one_rank_is_skipped_by_all(runs):
@@ -152,12 +152,12 @@ def test_model_flops_match_pytorchs_counter(runs):
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    trained = open_trained(str(runs / "alone"))
-    model = trained.model
+    saved = open_model(str(runs / "alone"))
+    model = saved.model
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 32, dtype=torch.long)).sum().backward()
     expected = counter.get_total_flops() / 32
-    assert flops_per_token(trained.run_settings) == pytest.approx(expected, rel=0.01)
+    assert flops_per_token(saved.run_settings) == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize(

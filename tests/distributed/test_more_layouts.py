@@ -12,10 +12,10 @@ import torch
 from support import curves, events, train_words, tune_words
 
 from stoker.cli import main
-from stoker.config.presets import complete_model
 from stoker.config.settings import ModelSettings
 from stoker.distributed.pipeline import stage_layers
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.models.native.presets import complete_model
 
 # Nothing here divides evenly: the vocabulary, the sequence, the layers or the batch.
 COMMON = {
@@ -31,7 +31,7 @@ MODELS = {
     "pangu": {"model.arch": "pangu", "optim.name": "adamw", "model.layers": 4},
     "few": {"model.experts": 2, "model.active_experts": 1},  # fewer than the ranks that shard them
     "gemma": {"model.arch": "gemma3", "model.sliding_window": 5, "model.kv_heads": 1},
-    "mixture": {
+    "moe": {
         "model.experts": 4,
         "train.balance_weight": 0.3,
         "train.activation_checkpointing": True,
@@ -45,26 +45,26 @@ FLAGS = {
     **{name: {f"parallel.{name}": 2} for name in ("tensor", "context", "pipeline", "expert")},
     "stages": {"parallel.pipeline": 4},
 }
-QUICK = ["tied context", "tied pipeline", "mixture expert"]
+QUICK = ["tied context", "tied pipeline", "moe expert"]
 # A model and its layout, by the number of ranks.
 CASES = {
     2: [
         *("gemma context", "gemma pipeline", "pangu context", "tied shard offload"),
-        *("mixture copies offload", "mixture shard", "mixture tensor", "mixture context shard"),
-        *("mixture pipeline", "mixture expert shard"),
+        *("moe copies offload", "moe shard", "moe tensor", "moe context shard"),
+        *("moe pipeline", "moe expert shard"),
     ],
     4: [
         *("tied context shard", "tied context tensor", "tied context pipeline", "tied hybrid"),
         *("tied pipeline shard", "tied pipeline tensor", "pangu pipeline copies", "pangu stages"),
-        *("tied hybrid tensor offload", "mixture hybrid", "mixture shard tensor"),
-        *("mixture expert shard", "mixture expert tensor", "mixture expert copies"),
-        *("mixture expert hybrid", "mixture expert context", "mixture expert pipeline"),
+        *("tied hybrid tensor offload", "moe hybrid", "moe shard tensor"),
+        *("moe expert shard", "moe expert tensor", "moe expert copies"),
+        *("moe expert hybrid", "moe expert context", "moe expert pipeline"),
         *("few shard", "few expert shard"),
     ],
 }
 NAMES = "loss", "val_loss", "grad_norm", "balance_loss", "weight_norm", "layer_grad_norm/blocks.2"
 
-pytestmark = pytest.mark.xdist_group("more layouts")
+pytestmark = pytest.mark.xdist_group("two ranks")
 
 
 def flags_of(*layout):
@@ -96,14 +96,17 @@ def rewound(run, copy):
 
 @pytest.mark.parametrize(
     ("ranks", "cases"),
-    [(2, QUICK), *(pytest.param(*each, marks=pytest.mark.slow) for each in CASES.items())],
+    [(2, QUICK), *(pytest.param(*case, marks=pytest.mark.slow) for case in CASES.items())],
 )
-def test_each_layout_follows_one_process(torchrun, corpus, alone, tmp_path, ranks, cases):
+def test_each_layout_follows_one_process(
+    torchrun, two_ranks, corpus, alone, tmp_path, ranks, cases
+):
     commands = []
     for model, *layout in map(str.split, cases):
         out = tmp_path / "-".join([model, *layout])
         commands.append(train_words(corpus, out, COMMON | MODELS[model] | flags_of(*layout)))
-    assert "Note" not in torchrun(ranks, *commands).stderr
+    stderr = two_ranks(*commands) if ranks == 2 else torchrun(ranks, *commands).stderr
+    assert "Note" not in stderr
     for model, *layout in map(str.split, cases):
         assert_follows(out := tmp_path / "-".join([model, *layout]), alone(model))
         assert events(out, "sample")[0]["text"] == events(alone(model), "sample")[0]["text"]
@@ -113,18 +116,18 @@ def test_each_layout_follows_one_process(torchrun, corpus, alone, tmp_path, rank
         assert main(["train", "--out", str(copy)]) == 0
         assert_follows(copy, alone(model))
         tokens = torch.arange(9)[None]
-        logits = [open_trained(str(each)).model(tokens) for each in (out, alone(model))]
+        logits = [open_model(str(folder)).model(tokens) for folder in (out, alone(model))]
         torch.testing.assert_close(*logits, atol=2e-3, rtol=0)
 
 
 @pytest.mark.slow
 def test_a_checkpoint_resumes_under_other_layouts(torchrun, corpus, alone, tmp_path):
-    run = rewound(alone("mixture"), tmp_path / "run")
-    whole = COMMON | MODELS["mixture"] | {"schedule.name": "linear"}
+    run = rewound(alone("moe"), tmp_path / "run")
+    whole = COMMON | MODELS["moe"] | {"schedule.name": "linear"}
     first = train_words(corpus, run, whole | flags_of("pipeline", "offload"))
     second = train_words(
         corpus,
-        other := rewound(alone("mixture"), tmp_path / "other"),
+        other := rewound(alone("moe"), tmp_path / "other"),
         whole | flags_of("expert", "shard"),
     )
     tied = train_words(
@@ -133,8 +136,8 @@ def test_a_checkpoint_resumes_under_other_layouts(torchrun, corpus, alone, tmp_p
         COMMON | MODELS["tied"] | flags_of("pipeline"),
     )
     torchrun(2, first, second, tied)
-    for each, model in (run, "mixture"), (other, "mixture"), (third, "tied"):
-        assert_follows(each, alone(model))
+    for folder, model in (run, "moe"), (other, "moe"), (third, "tied"):
+        assert_follows(folder, alone(model))
 
 
 @pytest.mark.slow
@@ -150,7 +153,7 @@ def test_tuning_follows_one_process(torchrun, alone, pairs, preferences, prompts
     tunings = [
         (
             "finetune",
-            "mixture",
+            "moe",
             pairs,
             {"lora.rank": 4},
             ["expert", "tensor", "pipeline", "context"],
@@ -159,10 +162,10 @@ def test_tuning_follows_one_process(torchrun, alone, pairs, preferences, prompts
         ("grpo", "tied", prompts, grpo, ["pipeline", "context"]),
     ]
     commands, compared = [], []
-    for verb, model, data, own, layouts in tunings:
-        assert main(tune_words(alone(model), data, tmp_path / verb, common | own, verb)) == 0
+    for verb, model, data, changes, layouts in tunings:
+        assert main(tune_words(alone(model), data, tmp_path / verb, common | changes, verb)) == 0
         for layout in layouts:
-            flags = common | own | flags_of(layout)
+            flags = common | changes | flags_of(layout)
             commands.append(tune_words(alone(model), data, tmp_path / (verb + layout), flags, verb))
             compared.append((tmp_path / (verb + layout), tmp_path / verb))
     assert "fast path" not in torchrun(2, *commands).stderr
@@ -179,10 +182,11 @@ def test_a_pipeline_skips_rolls_back_and_reads_every_stage(torchrun, corpus, tmp
     flags |= {"monitor.max_attention_logit_format": "tensorboard", "train.precision": "bf16"}
     faults = "nan_gradient", "nan_in_last_block"
     torchrun(
-        2, *([f"fault={each},5", *train_words(corpus, tmp_path / each, flags)] for each in faults)
+        2,
+        *([f"fault={fault},5", *train_words(corpus, tmp_path / fault, flags)] for fault in faults),
     )
-    skipped, rolled_back = (tmp_path / each for each in faults)
-    assert [(each["step"], each["where"]) for each in events(skipped, "skip")] == [(5, "gradient")]
+    skipped, rolled_back = (tmp_path / fault for fault in faults)
+    assert [(skip["step"], skip["where"]) for skip in events(skipped, "skip")] == [(5, "gradient")]
     assert events(rolled_back, "skip")[0]["module"] == "blocks.2.mlp.down"
     assert len(events(rolled_back, "rollback")) == 1
     for run in skipped, rolled_back:

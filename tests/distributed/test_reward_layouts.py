@@ -27,18 +27,18 @@ NAMES = "loss", "grad_norm", "val_loss", "tokens", "reward", "reward_margin", "k
 )
 def test_they_follow_one_process(torchrun, base, preferences, prompts, tmp_path, ranks, layouts):
     commands, compared = [], []
-    for number, (verb, own) in enumerate(RUNS):
+    for number, (verb, changes) in enumerate(RUNS):
         data, alone = preferences if verb == "dpo" else prompts, tmp_path / str(number)
-        assert main(tune_words(base, data, alone, COMMON | own, verb)) == 0
+        assert main(tune_words(base, data, alone, COMMON | changes, verb)) == 0
         for layout in layouts:
             out = tmp_path / f"{number}-{len(commands)}"
-            flags = COMMON | own | layout | {"train.micro_batch_size": 1}
+            flags = COMMON | changes | layout | {"train.micro_batch_size": 1}
             commands.append(tune_words(base, data, out, flags, verb))
             compared.append((alone, out))
     torchrun(ranks, *commands)
     for alone, out in compared:
         assert curves(out, *NAMES) == pytest.approx(curves(alone, *NAMES), rel=1e-3, abs=1e-4), out
-        texts = [[each["text"] for each in events(run, "ranked_sample")] for run in (alone, out)]
+        texts = [[event["text"] for event in events(run, "ranked_sample")] for run in (alone, out)]
         assert texts[0] == texts[1]
 
 
@@ -50,10 +50,10 @@ def test_a_reward_that_fails_on_one_rank_saves_and_is_told_once(torchrun, base, 
         "    assert os.environ['RANK'] == '0' or len(calls) < 3, 'no good'\n"
         "    return list(map(len, completions))\n"
     )
-    own = GRPO | {"grpo.reward": f"{file}:f", "eval.tokens": 0, "checkpoint.every": 9}
-    words = tune_words(base, prompts, tmp_path / "run", own | {"parallel.shard": True}, "grpo")
+    changes = GRPO | {"grpo.reward": f"{file}:f", "eval.tokens": 0, "checkpoint.every": 9}
+    words = tune_words(base, prompts, tmp_path / "run", changes | {"parallel.shard": True}, "grpo")
     assert torchrun(2, words, succeeds=False).stderr.count("AssertionError: no good") == 1
-    assert [each["step"] for each in events(tmp_path / "run", "checkpoint")] == [2]
+    assert [event["step"] for event in events(tmp_path / "run", "checkpoint")] == [2]
 
 
 def test_what_rewards_log_is_averaged_over_the_ranks(torchrun, base, prompts, tmp_path):
@@ -64,6 +64,8 @@ def test_what_rewards_log_is_averaged_over_the_ranks(torchrun, base, prompts, tm
         "    log_metric(f'only_{rank}', 7)\n"
         "    return list(map(len, completions))\n"
     )
-    own = GRPO | {"grpo.reward": f"{file}:f", "eval.tokens": 0, "train.steps": 1}
-    torchrun(2, tune_words(base, prompts, tmp_path / "run", own | {"train.batch_size": 12}, "grpo"))
+    changes = GRPO | {"grpo.reward": f"{file}:f", "eval.tokens": 0, "train.steps": 1}
+    torchrun(
+        2, tune_words(base, prompts, tmp_path / "run", changes | {"train.batch_size": 12}, "grpo")
+    )
     assert curves(tmp_path / "run", "rank", "only_0", "only_1") == [0.5, 7, 7]

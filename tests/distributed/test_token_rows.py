@@ -5,7 +5,7 @@ import torch
 from hf_models import CLOSE, OPEN, write_base
 from support import curves, tune_words
 
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 LORA = {"lora.rank": 2, "optim.lr": 0.01}
 
@@ -24,5 +24,5 @@ def test_the_rows_train_alike_in_each_layout(stoker, torchrun, pairs, tmp_path):
     for run in [*tmp_path.glob("*-tensor"), *tmp_path.glob("*-pipeline")]:
         alone, names = tmp_path / run.name.partition("-")[0], ("loss", "grad_norm")
         assert curves(run, *names) == pytest.approx(curves(alone, *names), rel=1e-3)
-        heads = (open_trained(str(path)).model.head.weight for path in (run, alone))
+        heads = (open_model(str(path)).model.head.weight for path in (run, alone))
         torch.testing.assert_close(*heads, atol=1e-3, rtol=0)

@@ -10,8 +10,8 @@ def without_landlock(monkeypatch):
     with_all = subprocess.Popen
 
     def start(command, **options):
-        if command[-1] == "stoker.doctor.running.keeper":
-            code = "from stoker.doctor.running.keeper import *; landlock.version = int; main()"
+        if command[-1] == "stoker.doctor.sandbox.supervisor":
+            code = "from stoker.doctor.sandbox.supervisor import *; landlock.version = int; main()"
             command = [sys.executable, "-c", code]
         return with_all(command, **options)
 

@@ -4,13 +4,14 @@ python forking.py FOLDER SCRIPT[::FLAG]...    leaves FOLDER/<name and flag>/reco
 """
 
 import contextlib
+import gc
 import os
 import runpy
 import sys
 import traceback
 from pathlib import Path
 
-os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
+os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
 with contextlib.suppress(ImportError):
     import lightning  # noqa: F401
@@ -38,6 +39,12 @@ def observe(script, flags, folder):
 
 
 if __name__ == "__main__":
+    import kit
+
+    # The forks inherit the common data, and need not search or collect the libraries' objects.
+    for make_data in (kit.packed, kit.documents, kit.preferences):
+        make_data()
+    gc.freeze()
     for script, *flags in (each.split("::") for each in sys.argv[2:]):
         if (child := os.fork()) == 0:
             observe(script, flags, Path(sys.argv[1], "".join([Path(script).stem, *flags])))

@@ -5,7 +5,7 @@ import json
 import pytest
 from support import events
 
-from stoker.doctor import symptoms
+from stoker.doctor.rules import logs
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def broken(curves):
 
 
 def test_the_other_findings_and_the_report_remain(stoker, train, run, tmp_path, monkeypatch):
-    monkeypatch.setitem(symptoms.CHECKS, "schedule", broken)
-    monkeypatch.setattr(symptoms, "is_this_normal", broken)
+    monkeypatch.setitem(logs.CHECKS, "schedule", broken)
+    monkeypatch.setattr(logs, "is_this_normal", broken)
     printed = train({"model.init_std": 3, "eval.every": 5})
     assert printed.err.count("schedule is skipped: it failed inside Stoker (ZeroDivision") == 1
     assert "initial-loss" in [event["code"] for event in events(run, "finding")]

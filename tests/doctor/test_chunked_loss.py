@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import stoker
-from stoker.doctor.observe.fused import Head, read_fused_loss
-from stoker.doctor.observe.gradient import read_loss
+from stoker.doctor.observe.gradient import Head, read_fused_loss, read_loss
 
 
 @pytest.mark.parametrize("shift", [1, 0])

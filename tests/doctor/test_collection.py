@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from stoker.doctor.checks import CHECKS, judge
 from stoker.doctor.live import examine as examine_script
-from stoker.doctor.running.script import Script
+from stoker.doctor.rules.live import CHECKS, judge
+from stoker.doctor.sandbox.script import Script
 
 SCRIPTS = Path(__file__).with_name("scripts")
 IMPORT_PATH = os.pathsep.join(map(str, [SCRIPTS, Path(__file__).parents[2] / "src"]))
@@ -59,7 +59,7 @@ def assert_is_read_rightly(script, diagnosis):
         assert serious <= {code, *SYMPTOMS.get(script.stem, ())}, str(diagnosis)
     for finding in diagnosis.findings:
         assert finding.code not in ADVICE or finding.severity != "error"
-        assert finding.message.zh != finding.message and finding.fix.zh != finding.fix
+        assert all(text.in_language("zh") != text for text in (finding.message, finding.fix))
 
 
 ALONE = [script for script in ALL if script.stem not in WITH_RANKS]
@@ -169,9 +169,8 @@ def test_fused_heads_hide_no_check_and_rows_are_shown(records):
 
 
 def test_the_stalled_run(stoker, shared, tmp_path):
-    stoker(
-        "doctor", "--json", tmp_path / "d.json", shared / "cases/stalled_pretraining.py", status=1
-    )
+    script = shared / "cases/stalled_pretraining.py"
+    stoker("doctor", "--fast_forward", 0.5, "--json", tmp_path / "d.json", script, status=1)
     found = {
         each["code"]: each for each in json.loads((tmp_path / "d.json").read_text())["findings"]
     }

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from stoker.doctor.observe import gradient
-from stoker.doctor.observe.fused import Head, read_fused_loss
+from stoker.doctor.observe.gradient import Head, read_fused_loss
 from stoker.doctor.observe.passes import PassWatcher
 from stoker.doctor.observe.patching import Patches
 from stoker.doctor.observe.steps import StepWatcher
@@ -48,7 +48,7 @@ def test_reading_a_loss_waits_no_more_often_for_more_pieces(monkeypatch, fused):
     logits, targets, counts = hidden @ weight.T, torch.randint(100, (64,)), []
     of_logits, of_hidden = torch.autograd.grad(F.cross_entropy(logits, targets), (logits, hidden))
     for elements in 6400, 200:
-        monkeypatch.setattr(gradient, "MOST_ELEMENTS", elements)
+        monkeypatch.setattr(gradient, "MAX_ELEMENTS", elements)
         with Reads() as reads:
             if fused:
                 _, found = read_fused_loss(hidden, of_hidden, [Head(weight, None, None)], targets)

@@ -9,8 +9,8 @@ from textwrap import dedent
 
 import pytest
 
-from stoker.doctor.running import landlock
-from stoker.doctor.running.child import running
+from stoker.doctor.sandbox import landlock
+from stoker.doctor.sandbox.child import running
 
 MODEL = """
 import torch
@@ -236,7 +236,7 @@ def examine_unharmed(stoker, *parts):
             "the first save",
             marks=pytest.mark.slow,
         ),
-        pytest.param("raise ValueError", "may be the doctor's own", marks=pytest.mark.slow),
+        pytest.param("raise ValueError", "may come from the doctor", marks=pytest.mark.slow),
     ],
 )
 def test_the_fast_forward_ends_before_anything_leaves_the_script(stoker, action, ending):

@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from stoker.doctor.files import examine_file
-from stoker.doctor.logs import read_log
-from stoker.doctor.logs.curves import Curves, Event, Series
-from stoker.doctor.symptoms import CHECKS, diagnose_log
+from stoker.doctor.rules.logs import CHECKS, diagnose_log
+from stoker.runs.logs import read_log
+from stoker.runs.logs.curves import Curves, Event, Series
 
 STEPS = np.arange(1, 1001)
 FALLING = 3 + 7.8 / (1 + STEPS / 40)
@@ -111,7 +111,7 @@ def test_healthy(name):
 def test_sick(expected, loss, others):
     diagnosis = diagnose_log(run(loss * np.random.default_rng(0).normal(1, 0.01, 1000), **others))
     assert alarms(diagnosis) == dict(each.split(":") for each in expected.split())
-    assert all(f.message.zh != f.message and f.fix.zh != f.fix for f in diagnosis.findings)
+    assert all(t.in_language("zh") != t for f in diagnosis.findings for t in (f.message, f.fix))
 
 
 def test_what_lacks_data_is_not_passed():
@@ -152,7 +152,7 @@ READINGS = {
 def test_real_logs(shared, name):
     diagnosis = examine_file(shared / "logs" / name, None, None)
     assert alarms(diagnosis) == READINGS[name]
-    assert all("no scalars" in note for note in diagnosis.context[2:])  # Only text is left out.
+    assert all("not scalars" in note for note in diagnosis.context[2:])  # Only text is left out.
 
 
 def test_two_readers_agree(shared):

@@ -2,25 +2,28 @@
 
 import json
 import math
+import os
 from pathlib import Path
 
 import pytest
+from rich.cells import cell_len
 
-from stoker.doctor.proof.twins import Twin
-from stoker.doctor.proof.verdict import Comparison, lines
+from stoker.doctor.experiments.twins import Comparison, Twin, lines
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
 
 @pytest.fixture
 def prove(stoker, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(SCRIPTS))
+    monkeypatch.setenv("PYTHONPATH", str(SCRIPTS), prepend=os.pathsep)
     (folder := tmp_path / "project").mkdir()
     monkeypatch.chdir(folder)
 
-    def run(script, *args, steps=None):
+    def run(script, *args, steps=None, fast_forward=8):
         flags = ["--prove", "--json", tmp_path / "d.json", *(["--steps", steps] if steps else [])]
-        printed = stoker("doctor", *flags, script, *args, status=None).out
+        printed = stoker(
+            "doctor", "--fast_forward", fast_forward, *flags, script, *args, status=None
+        ).out
         assert not any(folder.iterdir())
         found = json.loads((tmp_path / "d.json").read_text())
         return found["proof"], {each["code"]: each for each in found["findings"]}, printed
@@ -47,12 +50,12 @@ def prove(stoker, tmp_path, monkeypatch):
         ),
     ],
 )
-def test_a_mend_wins(prove, name, code):
-    steps = 12 if name == "initial_loss_tied" else 60
-    proof, _, printed = prove(SCRIPTS / f"faulty/{name}.py", steps=steps)
+def test_a_fix_wins(prove, name, code):
+    size = {"steps": 12, "fast_forward": 0} if name == "initial_loss_tied" else {"steps": 60}
+    proof, _, printed = prove(SCRIPTS / f"faulty/{name}.py", **size)
     assert proof["mends"] == [code], printed
     assert proof["mended"] < proof["as_is"] - proof["noise"], printed
-    assert f"With {code} mended" in printed
+    assert f"With {code} fixed" in printed
     assert (proof["reference"] is None) == ("pretrained" in printed)
 
 
@@ -60,7 +63,7 @@ def test_a_mend_wins(prove, name, code):
 def test_the_script_as_it_is_matches_plain_pytorch(prove, tmp_path, monkeypatch):
     (script := tmp_path / "train.py").write_text("import kit\nkit.train(kit.GPT())")
     proof, findings, printed = prove(script, steps=30)
-    assert findings == {} and proof["mended"] is None and "Nothing was mended" in printed
+    assert findings == {} and proof["mended"] is None and "Nothing was fixed" in printed
 
     monkeypatch.syspath_prepend(SCRIPTS)
     import kit
@@ -96,10 +99,10 @@ def test_a_script_far_behind_the_reference_is_told_where_to_look(prove, tmp_path
 
 
 @pytest.mark.slow
-def test_what_cannot_be_mended_is_listed_and_a_leak_has_no_reference(prove):
+def test_what_cannot_be_fixed_is_listed_and_a_leak_has_no_reference(prove):
     proof, _, printed = prove(SCRIPTS / "faulty/causal_leak_no_mask.py", steps=10)
     assert proof["mended"] is proof["reference"] is None and proof["not_mended"] == ["causal-leak"]
-    assert "Could not be mended in memory: causal-leak" in printed
+    assert "Could not be fixed in memory: causal-leak" in printed
 
 
 @pytest.mark.slow
@@ -129,4 +132,7 @@ def twin(*losses):
 def test_no_gain_is_claimed_within_the_noise(as_is, other_seed, said):
     found = Comparison({"as_is": as_is, "mended": twin(3, 3, 3, 3), "other_seed": other_seed})
     *table, sentence = lines(found, 8, ["schedule"], [])
-    assert said in sentence and "schedule" in sentence.zh and "修复后" in table[0].zh
+    assert said in sentence and "schedule" in sentence.in_language("zh")
+    chinese = [row.in_language("zh") for row in table]
+    assert "修复后" in chinese[0] and "未见过" in chinese[-1]
+    assert len({cell_len(row) for row in table + chinese}) == 1

@@ -1,21 +1,25 @@
 """`stoker doctor --resume`, and the counters of a run that starts from a checkpoint."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from stoker.doctor.findings import Diagnosis
+
 HERE = Path(__file__).parent
 STYLES = ["by_hand", "with_lightning", "with_trainer", "with_accelerate"]
 LOSSES = ["nothing", "weights", "moments", "schedule", "data order", "loss scale"]
+QUICK = ("by_hand", "moments")
 
 
 @pytest.fixture
 def examine(stoker, tmp_path, monkeypatch):
     """Returns what `resume` says is lost, and all that was printed."""
-    monkeypatch.setenv("PYTHONPATH", str(HERE / "scripts"))
+    monkeypatch.setenv("PYTHONPATH", str(HERE / "scripts"), prepend=os.pathsep)
     (folder := tmp_path / "project").mkdir()
     monkeypatch.chdir(folder)
 
@@ -34,14 +38,17 @@ def examine(stoker, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("style", "lost"),
     [
-        pytest.param(*each, marks=[] if each == ("by_hand", "moments") else [pytest.mark.slow])
+        pytest.param(*each, marks=[] if each == QUICK else [pytest.mark.slow])
         for each in ((style, lost) for style in STYLES for lost in LOSSES)
     ],
 )
-def test_what_is_lost_is_named_and_nothing_else(examine, style, lost):
+def test_what_is_lost_is_named_and_nothing_else(examine, monkeypatch, style, lost):
+    if (style, lost) == QUICK:  # The examination before the two launches is a third of the time.
+        record = {"steps": [{}], "ranks": 1}
+        monkeypatch.setattr("stoker.doctor.live.examine", lambda *_: (Diagnosis(), record))
     found, printed = examine("--resume", "--fast_forward", 0, HERE / f"resuming/{style}.py", lost)
     assert found == ([] if lost == "nothing" else [lost]), printed
-    assert "weights, optimizer state, loss scale, rate, batches" in printed
+    assert "weights, optimizer state, loss scale, learning rate, batches" in printed
 
 
 @pytest.mark.slow

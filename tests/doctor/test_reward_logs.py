@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support import findings
 
-from stoker.doctor.logs.curves import Curves, Series
-from stoker.doctor.symptoms import diagnose_log
+from stoker.doctor.rules.logs import diagnose_log
+from stoker.runs.logs.curves import Curves, Series
 
 STEPS = 120
 # Each is where a curve starts, where it ends, and its noise.

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import stoker
 from stoker.doctor.files import examine_file
-from stoker.doctor.logs.curves import Curves, Series
-from stoker.doctor.symptoms import diagnose_log
+from stoker.doctor.rules.logs import diagnose_log
+from stoker.runs.logs.curves import Curves, Series
 
 
 @pytest.fixture

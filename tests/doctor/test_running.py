@@ -12,8 +12,8 @@ from textwrap import dedent
 import pytest
 
 from stoker.cli import doctor
-from stoker.console import Text
 from stoker.doctor.findings import Diagnosis, Finding
+from stoker.i18n import Message
 
 # Stands in for the observer, which would cost each test an import of torch.
 RECORD = """
@@ -47,10 +47,11 @@ def judged(tmp_path, monkeypatch):
 
     def judge(record):
         records.append(record)
-        finding = Finding("label-shift", "error", Text("[red]Off.", "错位。"), Text("Shift."))
+        message = Message("[red]") + Message("the targets are shifted")
+        finding = Finding("label-shift", "error", message, Message("Shift."))
         return Diagnosis([finding] * (len(record["steps"]) == 2), ["label-shift"])
 
-    monkeypatch.setattr("stoker.doctor.checks.judge", judge)
+    monkeypatch.setattr("stoker.doctor.rules.live.judge", judge)
     return records
 
 
@@ -97,10 +98,15 @@ def test_killing_the_doctor_ends_the_script_and_removes_its_files(tmp_path):
 
 def test_an_error_in_json_and_in_chinese(stoker):
     script = write("record(True, steps=2)")
-    assert "[red]Off." in stoker("doctor", script, status=1).out
-    assert "错位。" in stoker("doctor", "--lang=zh", "--json", "a.json", script, status=1).out
+    assert "[red]the targets are shifted" in stoker("doctor", script, status=1).out
+    assert (
+        "[red]目标被平移了"
+        in stoker("doctor", "--lang=zh", "--json", "a.json", script, status=1).out
+    )
     report = json.loads(Path("a.json").read_bytes())
-    assert [(f["code"], f["message"]) for f in report["findings"]] == [("label-shift", "错位。")]
+    assert [(f["code"], f["message"]) for f in report["findings"]] == [
+        ("label-shift", "[red]目标被平移了")
+    ]
 
 
 def test_all_that_follows_the_script_is_its_own(stoker):
@@ -164,6 +170,8 @@ def test_an_interpreter_that_ignores_the_boot_never_gets_the_script(stoker):
     Path("isolated").chmod(0o755)
     printed = stoker("doctor", "--python", "./isolated", write("open('ran', 'w')"), status=2)
     assert "did not load the doctor" in printed.err
+    printed = stoker("doctor", "--lang=zh", "--python", "./isolated", "train.py", status=2)
+    assert "没有加载 doctor" in printed.err
     assert not Path("ran").exists()
 
 
@@ -192,7 +200,7 @@ def test_flags_may_follow_a_log(stoker, monkeypatch):
 
 
 def test_wrapping_keeps_the_indent_and_counts_wide_characters(monkeypatch):
-    monkeypatch.setattr(doctor, "WIDEST", 22)
+    monkeypatch.setattr(doctor, "MAX_LINE_WIDTH", 22)
     assert doctor._wrapped("  one two three four five") == "  one two three four\n  five"
     assert doctor._wrapped("  " + "字" * 10 + "。好") == "  " + "字" * 9 + "\n  字。好"
 

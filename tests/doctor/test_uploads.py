@@ -13,7 +13,7 @@ from textwrap import dedent
 
 import pytest
 
-from stoker.doctor.running.child import running
+from stoker.doctor.sandbox.child import running
 
 COMMIT = "a" * 40
 
@@ -241,9 +241,9 @@ def test_only_harmless_programs_run_and_the_report_names_the_others(received, st
     ],
 )
 def test_the_verdict_on_a_command(line, is_harmless):
-    from stoker.doctor.observe.commands import Judge
+    from stoker.doctor.observe.programs import CommandPolicy
 
-    judge = Judge(lambda path: path.startswith("/scratch/"), {"PATH": ""}, "/project")
+    judge = CommandPolicy(lambda path: path.startswith("/scratch/"), {"PATH": ""}, "/project")
     assert judge.is_harmless_line(line) == is_harmless
 
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stoker.cli import main
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
-from stoker.evaluation.rouge_bleu import Segmenter, overlap_scores
-from stoker.inference.text_generator import stream_text
+from stoker.evaluation.predictions import Segmenter, overlap_scores
+from stoker.inference.text_generator import TextStream
 
 LEARN = {"train.steps": 90, "optim.lr": 0.01, "train.seq_len": 64, "data.separator": " = "}
 
@@ -82,8 +82,8 @@ def test_generate_frames_the_prompt_as_training_did_and_so_does_the_export(stoke
 
 def test_chat_answers_line_by_line(stoker, tuned, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("The cat 3\n/clear\n\nThat bird 7\n"))
-    words = ["--chat", "--temperature", 0, "--max_new_tokens", 12]
-    assert stoker("generate", tuned, *words).out == "小猫\n那只鸟\n"
+    words = ["--temperature", 0, "--max_new_tokens", 12]
+    assert stoker("chat", tuned, *words).out == "小猫\n那只鸟\n"
 
 
 def test_eval_frames_alpaca_as_the_pairs_that_were_trained_on(stoker, base, tmp_path):
@@ -100,7 +100,8 @@ def test_chinese_streams_whole_through_byte_fallback():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
     backend.decoder = tokenizers.decoders.ByteFallback()
     tokenizer = HuggingFaceTokenizer(backend, "</s>")
-    parts = stream_text(tokenizer, tokenizer.encode("静夜思"), tokenizer.encode("床前明月光。"))
+    stream = TextStream(tokenizer, tokenizer.encode("静夜思"))
+    parts = [*map(stream.add, tokenizer.encode("床前明月光。")), stream.end()]
     assert "".join(parts) == "床前明月光。"
 
 

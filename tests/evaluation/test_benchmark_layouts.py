@@ -20,7 +20,9 @@ def test_layouts(stoker, corpus, exam, exam_rows, tmp_path):
     single = write_rows(tmp_path / "single.jsonl", exam_rows[:1])  # It leaves a rank with none.
     common = {"eval.benchmark": [exam, single], "model.kv_heads": 2, "model.heads": 2}
     common |= {"train.precision": "fp32", "train.micro_batch_size": 1, "eval.every": 5}
-    runs = [train_words(corpus, tmp_path / name, common | own) for name, own in LAYOUTS.items()]
+    runs = [
+        train_words(corpus, tmp_path / name, common | layout) for name, layout in LAYOUTS.items()
+    ]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
     launcher += ["--standalone", "--local-addr=127.0.0.1"]
     jobs = Path(__file__).parents[1] / "distributed" / "jobs.py"

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from stoker.data.batches import Collator
-from stoker.evaluation.likelihood import Scorer
-from stoker.trainer.trained import open_trained
+from stoker.evaluation.likelihood import LikelihoodScorer
+from stoker.models.loading import open_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -36,22 +36,22 @@ def test_a_missing_lm_eval_gives_the_line_that_installs_it(stoker, base, monkeyp
 
 @pytest.mark.slow
 def test_each_kind_of_request(base, export):
-    from stoker.evaluation.lm_eval_model import StokerLM
+    from stoker.evaluation.lm_eval import StokerLM
 
-    trained, theirs = open_trained(str(base)), hugging_face(export)
-    scorer = Scorer(trained.model, Collator(trained.tokenizer.vocab_size, 1), 64)
+    trained, theirs = open_model(str(base)), hugging_face(export)
+    scorer = LikelihoodScorer(trained.model, Collator(trained.tokenizer.vocab_size, 1), 64)
     ours = StokerLM(scorer, trained.tokenizer, 32)
     # No two windows are alike: lm-eval's cache of logits would mix them up.
     long = "".join(f"The cat sees {number} moons. " for number in range(9))
     prompts = "The cat sees", "小猫", "That bird likes a", long
     for until in ["zzz"], ["moon", "."]:
-        asked = requests(*((each, {"until": until, "max_gen_toks": 9}) for each in prompts))
+        asked = requests(*((prompt, {"until": until, "max_gen_toks": 9}) for prompt in prompts))
         assert ours.generate_until(asked) == theirs.generate_until(asked)
     (greedy,) = theirs.generate_until(requests((prompts[0], {"until": [], "max_gen_toks": 1})))
     pairs = [(prompts[0], greedy), (prompts[0], " 月亮"), ("A dog ", "sees"), ("", "A dog")]
     asked = requests(*pairs, (long, "A dog"))
     (log_probs, is_greedy), expected = (
-        tuple(zip(*each.loglikelihood(asked), strict=True)) for each in (ours, theirs)
+        tuple(zip(*lm.loglikelihood(asked), strict=True)) for lm in (ours, theirs)
     )
     assert log_probs == pytest.approx(expected[0], abs=1e-4)
     assert is_greedy == expected[1]
@@ -97,8 +97,8 @@ def test_smollm2_on_arc_easy(stoker, shared, tmp_path):
     words = "--limit", 100, "--train.precision", "fp32", "--predictions", out
     stoker("eval", SMOL, "--data.path", data, *words)
     rows = map(json.loads, data.read_text("utf-8").splitlines()[:100])
-    asked = requests(*((row["query"], f" {each}") for row in rows for each in row["choices"]))
+    asked = requests(*((row["query"], f" {choice}") for row in rows for choice in row["choices"]))
     answers = map(json.loads, out.read_text("utf-8").splitlines())
-    ours = [each for answer in answers for each in answer["log_likelihoods"]]
+    ours = [value for answer in answers for value in answer["log_likelihoods"]]
     theirs = [log_prob for log_prob, _ in hugging_face(SMOL).loglikelihood(asked)]
     assert ours == pytest.approx(theirs, abs=1e-3)

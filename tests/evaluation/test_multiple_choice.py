@@ -12,9 +12,9 @@ from support import events, metric, tune_words, write_rows
 
 from stoker.config.settings import DataSettings
 from stoker.data.examples.questions import read_questions
-from stoker.evaluation import contamination
-from stoker.evaluation.multiple_choice import Asking, Benchmark, benchmark_names
-from stoker.trainer.trained import open_trained
+from stoker.evaluation import multiple_choice
+from stoker.evaluation.multiple_choice import Benchmark, BenchmarkOptions, benchmark_names
+from stoker.models.loading import open_model
 
 
 @pytest.fixture
@@ -28,16 +28,17 @@ def evaluate(stoker, tmp_path):
 
 @pytest.fixture
 def pose(base, tmp_path):
-    trained = open_trained(str(base))
+    trained = open_model(str(base))
 
     def pose(rows, **asking):
         file = read_questions(write_rows(tmp_path / "posed.jsonl", rows), DataSettings())
-        return Benchmark.of("x", [file], trained.tokenizer, trained.settings, Asking(999, **asking))
+        return Benchmark.of(
+            "x", [file], trained.tokenizer, trained.settings, BenchmarkOptions(999, **asking)
+        )
 
     pose.tokenizer = trained.tokenizer
-    pose.texts = lambda *given, **asking: [
-        trained.tokenizer.decode(each.group[0].ids.tolist())
-        for each in pose(*given, **asking).posed
+    pose.texts = lambda *args, **asking: [
+        trained.tokenizer.decode(item.group[0].ids.tolist()) for item in pose(*args, **asking).items
     ]
     return pose
 
@@ -54,7 +55,7 @@ def plain_log_likelihood(trained, query, choice):
 def test_scores_equal_those_from_full_logits(evaluate, base, exam, exam_rows, tmp_path):
     out = tmp_path / "answers.jsonl"
     scores = evaluate(base, exam, "--predictions", out, "--train.micro_batch_size", 2)
-    trained, right, right_norm = open_trained(str(base)), [], []
+    trained, right, right_norm = open_model(str(base)), [], []
     for row, line in zip(exam_rows, out.read_text("utf-8").splitlines(), strict=True):
         plain = np.array([plain_log_likelihood(trained, row["query"], c) for c in row["choices"]])
         assert json.loads(line)["log_likelihoods"] == pytest.approx(plain, abs=1e-4)
@@ -94,21 +95,21 @@ def test_names_tell_files_apart():
 
 def test_questions_are_found_across_blocks_and_the_share_is_told(pose, monkeypatch):
     texts = ["Why is the sky so very blue?", "Why is the sea so very salty?", "Why?"]
-    posed = pose(
+    items = pose(
         [{"query": f"Question: {t}", "choices": ["a", "b"], "gold": 0} for t in texts]
-    ).posed
-    monkeypatch.setattr(contamination, "BLOCK_TOKENS", 10)
+    ).items
+    monkeypatch.setattr(multiple_choice, "BLOCK_TOKENS", 10)
     store = np.array(pose.tokenizer.encode(f"So: {texts[0]}\nWhy is the sea wet?"), np.uint16)
-    found = contamination.check_contamination(posed, pose.tokenizer, [store[:3], store])
-    assert found == {
+    result = multiple_choice.check_contamination(items, pose.tokenizer, [store[:3], store])
+    assert result == {
         "questions": 1,
         "places": ["posed.jsonl line 1"],
         "too_short": 1,
         "searched": 1,
     }
-    monkeypatch.setattr(contamination, "MOST_SECONDS", -1)
-    found = contamination.check_contamination(posed, pose.tokenizer, [np.zeros(40, np.uint16)])
-    assert found["searched"] == 0.25
+    monkeypatch.setattr(multiple_choice, "MAX_SECONDS", -1)
+    result = multiple_choice.check_contamination(items, pose.tokenizer, [np.zeros(40, np.uint16)])
+    assert result["searched"] == 0.25
 
 
 def test_a_run_scores_its_benchmark_with_nothing_held_out(
@@ -149,6 +150,6 @@ def test_lora_is_scored_before_and_after(stoker, evaluate, base, pairs, exam, ru
 @pytest.mark.slow
 def test_several_files_are_scored_together_and_apart(evaluate, base, exam, exam_rows, tmp_path):
     other = write_rows(tmp_path / "other.jsonl", exam_rows[6:])
-    both, alone = evaluate(base, exam, other), [evaluate(base, each) for each in (exam, other)]
+    both, alone = evaluate(base, exam, other), [evaluate(base, file) for file in (exam, other)]
     assert both["files"] == alone[0]["files"] | alone[1]["files"]
     assert both["accuracy"] == pytest.approx((2 * alone[0]["accuracy"] + alone[1]["accuracy"]) / 3)

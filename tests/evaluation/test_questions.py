@@ -20,7 +20,7 @@ def read(tmp_path):
 
 
 def answered(*answers, choices=CHOICES):
-    return [{"question": "Grass?", "choices": choices, "answer": each} for each in answers]
+    return [{"question": "Grass?", "choices": choices, "answer": answer} for answer in answers]
 
 
 @pytest.mark.parametrize(

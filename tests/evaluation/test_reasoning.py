@@ -12,12 +12,12 @@ from stoker.config.settings import DataSettings
 from stoker.data.account import Account
 from stoker.data.examples.questions import read_questions
 from stoker.evaluation import predictions
-from stoker.evaluation.multiple_choice import Asking, Benchmark
-from stoker.inference.reasoning import answer_of, opens_reasoning
+from stoker.evaluation.multiple_choice import Benchmark, BenchmarkOptions
+from stoker.inference.reasoning import answer_of, open_reasoning_tag
+from stoker.models.loading import open_model
 from stoker.objectives import rollouts
-from stoker.objectives.builtin_rewards import pattern_reward
-from stoker.objectives.rollouts import Sampler
-from stoker.trainer.trained import open_trained
+from stoker.objectives.rewards.builtin import pattern_reward
+from stoker.objectives.rollouts import RolloutSampler
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ from stoker.trainer.trained import open_trained
     ],
 )
 def test_the_answer_is_what_follows_the_reasoning(prompt, text, answer):
-    assert answer_of(text, opens_reasoning(prompt)) == answer
+    assert answer_of(text, is_open=bool(open_reasoning_tag(prompt))) == answer
 
 
 def saying(tokenizer, text):
@@ -56,7 +56,7 @@ def saying(tokenizer, text):
 
 
 def test_eval_waits_for_the_reasoning_and_scores_the_answer(stoker, base, tmp_path, monkeypatch):
-    tokenizer = open_trained(str(base)).tokenizer
+    tokenizer = open_model(str(base)).tokenizer
     monkeypatch.setattr(predictions, "generate", saying(tokenizer, "<think>A dog?</think>\nmoon"))
     targets = "moon", "<think></think>moon", "A dog?"
     rows = write_rows(tmp_path / "rows.jsonl", [{"source": "Q", "target": t} for t in targets])
@@ -69,19 +69,21 @@ def test_eval_waits_for_the_reasoning_and_scores_the_answer(stoker, base, tmp_pa
     ("prompt", "text", "reward"), [("Q", "<think>8</think>7", 1), ("<think>", "7", 0)]
 )
 def test_built_in_rewards_score_the_answer(stoker, base, run, monkeypatch, prompt, text, reward):
-    monkeypatch.setattr(rollouts, "generate", saying(open_trained(str(base)).tokenizer, text))
+    monkeypatch.setattr(rollouts, "generate", saying(open_model(str(base)).tokenizer, text))
     rows = write_rows(run.with_name("rows.jsonl"), [{"prompt": prompt, "answer": 7}])
-    own = {"grpo.reward": ["exact_match", "final_number", "regex:^7$"], "grpo.max_new_tokens": 20}
-    stoker(*tune_words(base, rows, run, own | {"train.steps": 1}, "grpo"))
+    flags = {"grpo.reward": ["exact_match", "final_number", "regex:^7$"], "grpo.max_new_tokens": 20}
+    stoker(*tune_words(base, rows, run, flags | {"train.steps": 1}, "grpo"))
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[0])["reward"] == 3 * reward
 
 
 def test_a_tie_is_no_right_answer(base, tmp_path):
     choices = ["cat", "dog"], ["cat", "dog"], ["cat", "cat"]
-    rows = [{"query": "The", "choices": each, "gold": 0} for each in choices]
+    rows = [{"query": "The", "choices": pair, "gold": 0} for pair in choices]
     file = read_questions(write_rows(tmp_path / "exam.jsonl", rows), DataSettings())
-    trained = open_trained(str(base))
-    benchmark = Benchmark.of("exam", [file], trained.tokenizer, trained.settings, Asking(32))
+    trained = open_model(str(base))
+    benchmark = Benchmark.of(
+        "exam", [file], trained.tokenizer, trained.settings, BenchmarkOptions(32)
+    )
     scores = benchmark.scores(np.array([-1, -2, -3, -3, -4, -4.01]))
     assert scores["accuracy"] == scores["accuracy_norm"] == pytest.approx(1 / 3)
 
@@ -90,6 +92,8 @@ def test_a_format_reward_sees_the_tag_that_the_prompt_opened():
     tokenizer = SimpleNamespace(decode="".join, control_tokens=re.compile("<end>"))
     sampler = SimpleNamespace(tokenizer=tokenizer, text_of=lambda prompt, tokens: "".join(tokens))
     store = SimpleNamespace(place=str, columns=lambda number: {"row": {}}, account=Account())
-    answer = Sampler._answer(sampler, store, 0, ["Sum?", "<think>\n"], ["Hm.", "</think>", "4"])
-    assert pattern_reward("^<think>.*</think>.+")(answer.whole, answer.after_reasoning) == 1
+    answer = RolloutSampler._answer(
+        sampler, store, 0, ["Sum?", "<think>\n"], ["Hm.", "</think>", "4"]
+    )
+    assert pattern_reward("^<think>.*</think>.+")(answer.raw_text, answer.after_reasoning) == 1
     assert (answer.text, answer.after_reasoning) == ("Hm.</think>4", "4")  # as TRL gives it

@@ -11,14 +11,13 @@ from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 from stoker import StokerError, api
 from stoker.config.settings import DataSettings
-from stoker.convert.folder import write_model_folder
+from stoker.convert.hf.model import write_model_folder
 from stoker.data.tokenizer import open_tokenizer
 from stoker.inference import text_generator
+from stoker.inference.chat import read_prompts
 from stoker.inference.generate import generate
-from stoker.inference.prompt_file import read_prompts
 from stoker.inference.sampling import Sampling
-from stoker.inference.text_generator import TextGenerator
-from stoker.inference.text_stream import TextStream
+from stoker.inference.text_generator import TextGenerator, TextStream
 
 CHATML = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
@@ -31,9 +30,9 @@ CHATML = (
 def model(decoder, base, monkeypatch):
     """Random weights, which write varied text. The command line loads this model."""
     tokenizer = open_tokenizer(base)
-    made = TextGenerator(decoder(vocab_size=tokenizer.vocab_size, tied=False), tokenizer)
-    monkeypatch.setattr(api, "load", lambda *_, **__: made)
-    return made
+    generator = TextGenerator(decoder(vocab_size=tokenizer.vocab_size, tied=False), tokenizer)
+    monkeypatch.setattr(api, "load", lambda *_, **__: generator)
+    return generator
 
 
 @pytest.fixture
@@ -63,12 +62,12 @@ def test_the_repetition_penalty_equals_transformers(penalty):
 def test_a_greedy_batch_with_a_penalty_equals_transformers(model, tmp_path):
     write_model_folder(tmp_path / "hf", model.model, model.tokenizer, None)
     theirs, prompts = AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), [[5, 9, 5, 60], [7]]
-    made = list(generate(model.model, prompts, 30, Sampling(0, repetition_penalty=1.5)))
-    assert made != list(generate(model.model, prompts, 30, Sampling(0)))
+    generated = list(generate(model.model, prompts, 30, Sampling(0, repetition_penalty=1.5)))
+    assert generated != list(generate(model.model, prompts, 30, Sampling(0)))
     for number, prompt in enumerate(prompts):
         options = {"repetition_penalty": 1.5, "do_sample": False, "eos_token_id": None}
         expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=30, **options)
-        assert prompt + [token for n, token in made if n == number] == expected[0].tolist()
+        assert prompt + [token for n, token in generated if n == number] == expected[0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +94,7 @@ def test_a_row_leaves_the_batch_at_its_stop_string(model):
     parts = (whole[0][at : at + 3] for at in range(4, 20))
     stop = next(part for part in parts if part not in whole[1] and "\ufffd" not in part)
     rows = []
-    model.model.embedding.register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
+    model.model.embedding.register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
     assert model.generate(prompts, stop=stop, **options) == [whole[0].split(stop)[0], whole[1]]
     assert (rows[0], rows[-1]) == (2, 1)
     with pytest.raises(StokerError, match="stop: expected a text"):
@@ -166,7 +165,7 @@ def test_a_chat_remembers_and_outlives_ctrl_c(stoker, asked, monkeypatch):
         (["chat"], False, (1024, Sampling(0, 20, 0.95, None, 1.1))),
         (["chat"], None, (1024, Sampling(0, 20, 0.95, None, 1.1))),
         (["chat", "--top_p", 0.5], False, (1024, Sampling(0.6, 20, 0.5, None, 1.1))),
-        (["generate", "--chat"], True, (128, Sampling(0.8, 0, 0.95))),
+        (["generate"], True, (128, Sampling(0.8, 0, 0.95))),
     ],
 )
 def test_only_chat_takes_the_models_defaults(

@@ -3,8 +3,7 @@ import torch
 from torch.testing import assert_close
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from stoker.inference.generate import generate
-from stoker.inference.kv_cache import KVCache
+from stoker.inference.generate import KVCache, generate
 from stoker.inference.sampling import PolicySampling, Sampling
 
 GREEDY = Sampling(temperature=0)
@@ -56,9 +55,9 @@ def test_a_batch_answers_as_each_prompt_does_alone(decoder, arch):
     model, prompts = decoder(arch=arch), [[1, 2, 3, 4, 5, 6], [7], [8, 9, 10]]
     singly = [alone(model, prompt, 12, GREEDY) for prompt in prompts]
     stop = singly[0][3]
-    expected = [each[: each.index(stop) + 1] if stop in each else each for each in singly]
-    made = list(generate(model, prompts, 12, GREEDY, [stop]))
-    assert [[token for n, token in made if n == number] for number in range(3)] == expected
+    expected = [ids[: ids.index(stop) + 1] if stop in ids else ids for ids in singly]
+    generated = list(generate(model, prompts, 12, GREEDY, [stop]))
+    assert [[token for n, token in generated if n == number] for number in range(3)] == expected
 
 
 @pytest.mark.parametrize("changes", [{"kv_heads": 2}, {"arch": "gpt2"}, {"arch": "pangu"}])
@@ -74,24 +73,24 @@ def test_several_tokens_continue_a_cache(decoder, changes, lengths):
 def test_a_policys_samples_follow_their_own_seeds_and_share_a_prefill(decoder):
     model, prompts = decoder(), [[5, 6, 7]] * 3 + [[8]] * 2
     passes = []
-    model.embedding.register_forward_hook(lambda module, given, _: passes.append(given[0].shape))
+    model.embedding.register_forward_hook(lambda module, args, _: passes.append(args[0].shape))
 
     def sample(rows):
-        sampling, made = PolicySampling(0.8, rows), [[] for _ in rows]
+        sampling, generated = PolicySampling(0.8, rows), [[] for _ in rows]
         for row, token in generate(model, [prompts[n] for n in rows], 9, sampling, range(20)):
-            made[row].append(token)
-        return made, sampling.log_probs
+            generated[row].append(token)
+        return generated, sampling.log_probs
 
-    made, log_probs = sample(range(5))
+    generated, log_probs = sample(range(5))
     assert passes[0] == (2, 3)
     assert [rows for rows, _ in passes[1:]] == [
-        sum(len(each) > step for each in made) for step in range(1, max(map(len, made)))
+        sum(len(ids) > step for ids in generated) for step in range(1, max(map(len, generated)))
     ]
-    assert made == [sample([row])[0][0] for row in range(5)]
-    for prompt, tokens, own in zip(prompts, made, log_probs, strict=True):
+    assert generated == [sample([row])[0][0] for row in range(5)]
+    for prompt, tokens, recorded in zip(prompts, generated, log_probs, strict=True):
         logits = model(torch.tensor([prompt + tokens]))[0, len(prompt) - 1 : -1] / 0.8
         assert logits.log_softmax(-1)[range(len(tokens)), tokens].tolist() == pytest.approx(
-            own, abs=1e-4
+            recorded, abs=1e-4
         )
 
 

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 from support import snapshot
 
-from stoker.config.parsing import CONFIG_VERSION, read_config
-from stoker.config.presets import complete_model, parameter_count
+from stoker.config.migrations import CONFIG_VERSION
+from stoker.config.model_size import parameter_count
+from stoker.config.parsing import read_config
 from stoker.config.settings import Settings
 from stoker.integrations.megatron.flags import KNOWN
+from stoker.models.native.presets import complete_model
 
 COMMON = """
     --num-layers 31 --hidden-size 2560 --num-attention-heads 32 --seq-length 1024
@@ -225,7 +227,9 @@ def test_missing_flags_are_listed_together(refusal):
 def test_megatrons_own_checkpoints_are_answered_with_import(refusal, tmp_path, flags):
     touch("old/latest_checkpointed_iteration.txt", "old/iter_0000001/mp_rank_00/model_optim_rng.pt")
     before = snapshot(tmp_path)
-    assert "stoker import old --out" in refusal(f"{LEAST} {flags}")
+    advice = refusal(f"{LEAST} {flags} --vocab-file v.json --merge-file m")
+    assert "stoker import old --out" in advice
+    assert "--tokenizer.path v.json --tokenizer.merges m\n" in advice
     assert snapshot(tmp_path) == before
 
 

@@ -1,13 +1,14 @@
-"""The flags of today's scripts: Llama's shape, mixtures of experts, and every parallel axis."""
+"""The flags of today's scripts: Llama's shape, MoE, and every parallel axis."""
 
 from pathlib import Path
 
 import pytest
 
+from stoker.config.model_size import parameter_count
 from stoker.config.parsing import read_config
-from stoker.config.presets import complete_model, parameter_count
 from stoker.config.settings import Settings
 from stoker.distributed.mesh import layout_problem
+from stoker.models.native.presets import complete_model
 
 LLAMA = """
     --num-layers 32 --hidden-size 4096 --num-attention-heads 32 --seq-length 4096
@@ -123,7 +124,7 @@ def test_flags_of_speed_change_nothing_and_are_named(translated):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (f"{MIXTURE} --moe-expert-capacity-factor 1", "drop no token"),
+        (f"{MIXTURE} --moe-expert-capacity-factor 1", "drops no token"),
         (f"{MIXTURE} --moe-shared-expert-intermediate-size 8", "no shared expert"),
         (f"{MIXTURE} --moe-router-load-balancing-type sinkhorn", "sinkhorn: it can only be"),
         (f"{MIXTURE} --moe-router-topk 1", "needs --moe-router-pre-softmax"),

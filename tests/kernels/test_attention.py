@@ -3,11 +3,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.config.presets import PRESETS, complete_model
 from stoker.config.settings import ModelSettings
 from stoker.kernels import attention as kernels
 from stoker.kernels.attention import Documents, attention
 from stoker.kernels.blocked_attention import blocked_attention
+from stoker.models.native.presets import PRESETS, complete_model
 
 
 def written_out(query, key, value, lengths):
@@ -43,10 +43,10 @@ def test_packed_documents(lengths, kv_heads):
 @pytest.mark.parametrize("length", [1, 100, 128, 300])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.06)])
 def test_documents_of_one_length(monkeypatch, length, dtype, tolerance):
-    monkeypatch.setattr(kernels.cpu, "HAS_BF16", True)
+    monkeypatch.setattr(kernels.switch, "HAS_BF16", True)
 
     def kernel(*qkv):
-        return attention(*(each.to(dtype) for each in qkv), Documents(length), 0.0)
+        return attention(*(t.to(dtype) for t in qkv), Documents(length), 0.0)
 
     assert_is_attention(kernel, [length] * 3, 2, tolerance)
 
@@ -63,7 +63,7 @@ def test_a_gpu_makes_one_causal_flash_call_for_any_preset(monkeypatch, preset):
     """On the meta device, which checks the call's arguments and computes nothing."""
     model, calls = complete_model(ModelSettings(preset=preset)), []
     assert model.head_size in kernels.FLASH_HEAD_SIZES
-    monkeypatch.setattr(kernels, "suits_varlen", lambda *given: True)
+    monkeypatch.setattr(kernels, "can_use_varlen", lambda *_: True)
     query, key, value = (
         torch.empty(1, 40, heads, model.head_size, device="meta", requires_grad=True)
         for heads in (model.heads, model.kv_heads, model.kv_heads)

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from stoker.kernels import cpu, matmul
+from stoker.kernels import matmul, switch
 from stoker.kernels.cross_entropy import linear_cross_entropy
-from stoker.model.linear import Linear
+from stoker.models.native.layers import Linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -13,8 +13,8 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def onednn_on_any_cpu(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(cpu, "ONEDNN_BEATS_MKL", True)
-    monkeypatch.setattr(matmul, "FEWEST_ONEDNN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(switch, "ONEDNN_BEATS_MKL", True)
+    monkeypatch.setattr(matmul, "MIN_ONEDNN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(matmul, "ONEDNN_BLOCK_ROWS", 20)
 
 
@@ -25,7 +25,7 @@ def test_onednn_gives_the_values_and_gradients_of_pytorch(bias, frozen, expanded
     layer = Linear(24, 37, bias).requires_grad_(not frozen)
     leaf = torch.randn(1 if expanded else 2, 32, 24, requires_grad=True)
     x = leaf.expand(2, -1, -1)
-    assert matmul.suits_onednn(x, layer.weight)
+    assert matmul.can_use_onednn(x, layer.weight)
     ours, theirs = layer(x), F.linear(x, layer.weight, layer.bias)
     assert_close(ours, theirs)
     leaves = [leaf] if frozen else [leaf, *layer.parameters()]
@@ -38,7 +38,7 @@ def test_onednn_gives_the_values_and_gradients_of_pytorch(bias, frozen, expanded
 def test_the_loss_through_onednn_equals_cross_entropy(chunk_rows, confidence):
     hidden = (confidence * torch.randn(64, 16)).requires_grad_()
     weight, targets = torch.randn(41, 16, requires_grad=True), torch.randint(41, (64,))
-    assert matmul.suits_onednn(hidden, weight)
+    assert matmul.can_use_onednn(hidden, weight)
     ours = linear_cross_entropy(hidden, weight, targets, chunk_rows=chunk_rows)
     theirs = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     assert_close(ours, theirs)
@@ -50,7 +50,7 @@ def test_the_loss_through_onednn_equals_cross_entropy(chunk_rows, confidence):
 @pytest.mark.parametrize("rows", [1024, 1025])
 def test_one_row_is_the_same_product(monkeypatch, rows, dtype):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    monkeypatch.setattr(cpu, "IS_AMD", True)
+    monkeypatch.setattr(switch, "IS_AMD", True)
     x, weight, bias = (
         torch.randn(shape, dtype=dtype) for shape in ((1, 1, 128), (rows, 128), rows)
     )
@@ -63,13 +63,13 @@ def test_one_row_is_the_same_product(monkeypatch, rows, dtype):
 
 
 def test_ragged_batches_build_no_kernels():
-    assert not matmul.suits_onednn(torch.empty(3, 21, 8), torch.empty(8, 8))
+    assert not matmul.can_use_onednn(torch.empty(3, 21, 8), torch.empty(8, 8))
 
 
 @torch.no_grad()
 def test_a_few_rows_give_what_pytorch_gives(monkeypatch):
-    monkeypatch.setattr(cpu, "IS_AMD", True)
-    monkeypatch.setattr(matmul, "FEWEST_WEIGHTS_FOR_FEW_ROWS", 1)
+    monkeypatch.setattr(switch, "IS_AMD", True)
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS_FOR_FEW_ROWS", 1)
     layer, x = Linear(24, 37), torch.randn(5, 3, 24)[:, -1:]
     assert matmul._has_few_rows(x, layer.weight)
     assert_close(layer(x), F.linear(x, layer.weight, layer.bias))

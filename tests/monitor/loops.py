@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from stoker.distributed.dtensor import local
+from stoker.dtensor import local
 
 FORMATS = ["local_norm", "device_local_norm", "local_loss", "device_local_loss"]
 FORMATS += ["optimizer_state", "weight_state", "max_attention_logit", "stable_rank"]
@@ -79,7 +79,7 @@ def take_step(model, optimizers, monitor, micro_batches, scaler=None, factor=1.0
 
 
 def norm(*tensors):
-    return math.sqrt(sum(each.detach().double().square().sum().item() for each in tensors))
+    return math.sqrt(sum(tensor.detach().double().square().sum().item() for tensor in tensors))
 
 
 def expected_rows(steps, count=1, ranks=1):
@@ -90,8 +90,8 @@ def expected_rows(steps, count=1, ranks=1):
     rows = [{} for _ in range(ranks)]
     for step in range(1, steps + 1):
         data = [batches(step, count, rank) for rank in range(ranks)]
-        for rank, own in enumerate(data):
-            losses = torch.stack([model(batch) for batch in own])
+        for rank, rank_batches in enumerate(data):
+            losses = torch.stack([model(batch) for batch in rank_batches])
             gradients = torch.autograd.grad(losses.mean(), list(weights.values()))
             mine = dict(zip(weights, gradients, strict=True))
             rows[rank][step] = {f"local_norm/{name}": norm(g) for name, g in mine.items()} | {
@@ -100,7 +100,7 @@ def expected_rows(steps, count=1, ranks=1):
                 "local_lm_loss": losses.mean().item(),
                 "device_accum_local_lm_loss": losses.sum().item(),
             }
-        tokens = torch.cat([batch for own in data for batch in own])
+        tokens = torch.cat([batch for rank_batches in data for batch in rank_batches])
         loss = model(tokens)
         loss.backward()
         row = rows[0][step]
@@ -162,5 +162,5 @@ def events(folder, *keys):
 
 def bits(model, *optimizers):
     """Weights and optimizer state, to compare exactly."""
-    state = [v for each in optimizers for values in each.state.values() for v in values.values()]
-    return [local(each).tolist() for each in [*model.parameters(), *state]]
+    state = [v for opt in optimizers for values in opt.state.values() for v in values.values()]
+    return [local(tensor).tolist() for tensor in [*model.parameters(), *state]]

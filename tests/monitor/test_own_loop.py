@@ -156,7 +156,7 @@ def test_close_leaves_no_hook(tmp_path):
     loop.monitor.close()
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in loop.model.modules())
     assert not any(w._post_accumulate_grad_hooks for w in loop.model.parameters())
-    assert not any(each._optimizer_step_pre_hooks for each in loop.optimizers)
+    assert not any(optimizer._optimizer_step_pre_hooks for optimizer in loop.optimizers)
 
 
 def test_misuse_is_explained(tmp_path):

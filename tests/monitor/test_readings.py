@@ -229,7 +229,7 @@ def test_target_selects_parameters_and_leaves_totals_whole(tmp_path, options, na
     ("options", "message"),
     [
         ({"target": ["head", "tail"]}, "'tail' matches no parameter"),
-        ({"target": "("}, "no regular expression"),
+        ({"target": "("}, "not a regular expression"),
         ({"target": ".", "invert": True}, "leaves no parameter"),
         ({"stable_rank_target": "tail"}, "matches no parameter"),
         ({"step_intervall": 2}, "Did you mean monitor.step_interval"),
@@ -250,7 +250,7 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, m
 def test_each_format_goes_to_its_place(tmp_path, capsys, formats):
     row = run(tmp_path, count=2, weight_state_format=formats, local_loss_format=formats)[1]
     said, board = capsys.readouterr().out, EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    logs, plots = (each in (formats or []) for each in ("log", "tensorboard"))
+    logs, plots = (output in (formats or []) for output in ("log", "tensorboard"))
     assert said.count("micro_local_lm_loss") == 2 * logs
     for tag in ("weight_norm", "local_lm_loss"):
         assert (tag in row) == (logs or plots)

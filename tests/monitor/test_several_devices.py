@@ -36,9 +36,11 @@ class TwoDevices(TorchDispatchMode):
         kwargs, name = dict(kwargs or {}), function.__name__
         if name.startswith("_foreach_norm"):  # PyTorch, too, takes such a list one by one.
             with self:
-                return [torch.linalg.vector_norm(each, **kwargs) for each in args[0]]
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        away = {isinstance(each, Elsewhere) for each in tensors}
+                return [torch.linalg.vector_norm(tensor, **kwargs) for tensor in args[0]]
+        tensors = [
+            tensor for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, torch.Tensor)
+        ]
+        away = {isinstance(tensor, Elsewhere) for tensor in tensors}
         if len(away) > 1 and not name.startswith("_foreach_zero"):
             raise RuntimeError(f"{name} expected all tensors to be on the same device")
         if kwargs.get("device") is not None:
@@ -53,7 +55,7 @@ class TwoDevices(TorchDispatchMode):
 def watch(out, second_device):
     model = Tiny()
     model.head.weight, model.head.bias = (
-        torch.nn.Parameter(each.detach().to(second_device)) for each in model.head.parameters()
+        torch.nn.Parameter(weight.detach().to(second_device)) for weight in model.head.parameters()
     )
     model.head.register_forward_pre_hook(lambda _, inputs: inputs[0].to(second_device))
     model.head.register_forward_hook(lambda _, inputs, logits: logits.cpu())

@@ -3,7 +3,7 @@
 import copy
 import json
 import random
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -11,8 +11,8 @@ from support import tune_words
 from torch.testing import assert_close
 
 from stoker.cli import main
-from stoker.convert.huggingface_weights import hf_tensors
-from stoker.model.families import FAMILIES
+from stoker.models.native.families import FAMILIES
+from stoker.models.native.hf_weights import hf_tensors
 from stoker.trainer.loop import Trainer
 
 pytestmark = [
@@ -79,28 +79,31 @@ def as_transformers(model):
 
 
 @torch.no_grad()
-def move_alike(own, peer, seed):
+def move_alike(trainer, trl_trainer, seed):
     """At the reference's weights, most mistakes in these losses would not show."""
     torch.manual_seed(seed)
-    for parameter in own.state.model.parameters():
+    for parameter in trainer.state.model.parameters():
         parameter += 0.15 * parameter.square().mean().sqrt() * torch.randn_like(parameter)
-    weights = as_transformers(own.state.model)
-    for name, parameter in peer.model.named_parameters():
+    weights = as_transformers(trainer.state.model)
+    for name, parameter in trl_trainer.model.named_parameters():
         parameter.copy_(weights[name])
 
 
-def assert_same_step(own, batch, peer, inputs):
+def assert_same_step(trainer, batch, trl_trainer, inputs):
     """Ours is summed over several micro-batches, and TRL's is of one. Returns our metrics."""
     assert len(batch.micro_batches) > 1
-    own.monitor = Mock()  # It expects whole steps.
-    metrics = {name: value.item() for name, value in own._accumulate_gradients(batch).items()}
-    (loss := peer.compute_loss(peer.model, inputs)).backward()
+    # The loop's own step runs, but leaves the weights and their gradients as they are.
+    trainer.monitor, trainer._clip_gradients = MagicMock(), Mock()
+    trainer.state.optimizers.step = Mock()
+    trainer._end_step = lambda batch, metrics, lr: metrics
+    metrics = trainer.train_step(batch)
+    (loss := trl_trainer.compute_loss(trl_trainer.model, inputs)).backward()
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
-    holder = copy.deepcopy(own.state.model)
-    for held, parameter in zip(holder.parameters(), own.state.model.parameters(), strict=True):
+    holder = copy.deepcopy(trainer.state.model)
+    for held, parameter in zip(holder.parameters(), trainer.state.model.parameters(), strict=True):
         held.data = parameter.grad
     gradients = as_transformers(holder)
-    for name, parameter in peer.model.named_parameters():
+    for name, parameter in trl_trainer.model.named_parameters():
         largest = parameter.grad.abs().max().item()
         assert largest > 0
         assert_close(gradients[name], parameter.grad, atol=1e-4 * largest, rtol=0)
@@ -142,12 +145,12 @@ def preference_rows():
 )
 def test_preference_losses_and_gradients(ours, theirs, settings, name, options):
     rows = preference_rows()
-    own = ours("dpo", rows, {f"dpo.{n}": value for n, value in settings.items()})
-    peer = theirs(name, rows, options)
-    move_alike(own, peer, seed=0)
-    inputs = peer.data_collator(list(peer.train_dataset))
-    metrics = assert_same_step(own, own.objective.batch(range(PAIRS)), peer, inputs)
-    logged = (peer._metrics if name == "DPO" else peer._stored_metrics)["train"]
+    trainer = ours("dpo", rows, {f"dpo.{n}": value for n, value in settings.items()})
+    trl_trainer = theirs(name, rows, options)
+    move_alike(trainer, trl_trainer, seed=0)
+    inputs = trl_trainer.data_collator(list(trl_trainer.train_dataset))
+    metrics = assert_same_step(trainer, trainer.objective.batch(range(PAIRS)), trl_trainer, inputs)
+    logged = (trl_trainer._metrics if name == "DPO" else trl_trainer._stored_metrics)["train"]
     assert abs(metrics["reward_margin"]) > 1e-3
     for own_name, theirs_name in [
         ("chosen_reward", "chosen"),
@@ -191,20 +194,20 @@ def test_grpo_advantages_losses_and_gradients(ours, theirs, monkeypatch, setting
     rows = [{"prompt": f"The cat{words(chance, 4)}", "kind": kind} for kind in kinds]
     rewards = [variety, first_token]
     settings = settings | {"group_size": GROUP_SIZE, "max_new_tokens": 24}
-    settings |= {"reward": [f"{__file__}:{each.__name__}" for each in rewards]}
+    settings |= {"reward": [f"{__file__}:{reward.__name__}" for reward in rewards]}
     settings |= {"reward_weights": [0.5, 2]}
-    own = ours(
+    trainer = ours(
         "grpo", rows, {f"grpo.{n}": v for n, v in settings.items()} | {"train.batch_size": size}
     )
     options = options | {"num_generations": GROUP_SIZE, "per_device_train_batch_size": size}
-    peer = theirs("GRPO", rows, options | {"reward_weights": [0.5, 2]}, reward_funcs=rewards)
-    peer.current_gradient_accumulation_steps = 1  # as its loop would set
-    move_alike(own, peer, seed=0)
+    trl_trainer = theirs("GRPO", rows, options | {"reward_weights": [0.5, 2]}, reward_funcs=rewards)
+    trl_trainer.current_gradient_accumulation_steps = 1  # as its loop would set
+    move_alike(trainer, trl_trainer, seed=0)
 
     # The tiny model would hardly ever stop, and the answers must differ in length.
-    objective = own.objective
-    objective.sampler.stop_ids = range(0, own.settings.model.vocab_size, 10)
-    batch = objective.roll_out(own.state.batches.batch(0), own.state.model, own.layout)
+    objective, state = trainer.objective, trainer.state
+    objective.sampler.stop_ids = range(0, trainer.settings.model.vocab_size, 10)
+    batch = objective.prepare_batch(state.batches.batch(0), state.model, state.parallelism)
     rollout = objective._rollout
     answers = [sample.tokens for sample in rollout.samples]
     assert len(set(map(len, answers))) > 5
@@ -212,16 +215,17 @@ def test_grpo_advantages_losses_and_gradients(ours, theirs, monkeypatch, setting
     assert batch.metrics["unscored_answers"] > 1 / PROMPTS
 
     # TRL does all but the sampling: it tokenises, scores, and takes the old log-probabilities.
-    monkeypatch.setattr(peer, "_generate_single_turn", lambda *_: (answers, None, None))
+    monkeypatch.setattr(trl_trainer, "_generate_single_turn", lambda *_: (answers, None, None))
     numbers = rollout.prompts.numbers.repeat(GROUP_SIZE)
-    inputs = peer._generate_and_score_completions([dict(rows[number]) for number in numbers])
+    inputs = trl_trainer._generate_and_score_completions([dict(rows[number]) for number in numbers])
     assert_close(torch.tensor(rollout.advantages()).float().ravel(), inputs["advantages"])
-    assert [batch.metrics["reward"]] == pytest.approx(peer._metrics["train"]["reward"])
+    assert [batch.metrics["reward"]] == pytest.approx(trl_trainer._metrics["train"]["reward"])
 
     if is_stale := "iterations" in settings:
-        move_alike(own, peer, seed=1)
-        batch = objective.roll_out(own.state.batches.batch(1), own.state.model, own.layout)
-    metrics, logged = assert_same_step(own, batch, peer, inputs), peer._metrics["train"]
+        move_alike(trainer, trl_trainer, seed=1)
+        batch = objective.prepare_batch(state.batches.batch(1), state.model, state.parallelism)
+    metrics = assert_same_step(trainer, batch, trl_trainer, inputs)
+    logged = trl_trainer._metrics["train"]
     assert [metrics["clipped_tokens"]] == pytest.approx(logged["clip_ratio/region_mean"])
     if is_stale:
         assert min(logged["clip_ratio/low_mean"] + logged["clip_ratio/high_mean"]) > 0
@@ -243,15 +247,15 @@ def both_tokens(ours, theirs, tmp_path):
         tokenizer.save_pretrained(folder)
         changes = {"train.seq_len": 128, "train.batch_size": 1} | (changes or {})
         pairs = ours("dpo", rows, changes, folder).objective.examples.training
-        own = []
+        our_ids = []
         for number in pairs.numbers:
             prompt, chosen = pairs.store.read(number).prompt_and_answer()
             same_prompt, rejected = pairs.store.read(number + 1).prompt_and_answer()
             assert same_prompt == prompt
-            own.append([prompt, chosen, rejected])
+            our_ids.append([prompt, chosen, rejected])
         dataset = theirs("DPO", rows, {}, folder).train_dataset
-        peer = [[row[f"{n}_ids"] for n in ("prompt", "chosen", "rejected")] for row in dataset]
-        return own, peer, tokenizer
+        trl_ids = [[row[f"{n}_ids"] for n in ("prompt", "chosen", "rejected")] for row in dataset]
+        return our_ids, trl_ids, tokenizer
 
     return tokens
 
@@ -273,8 +277,8 @@ def test_plain_pairs_have_the_same_tokens(both_tokens, is_explicit):
         ("The sky is", " blue.", " green, I think."),
         ("问：天是什么颜色？\n", "蓝色。", "绿色。"),
     ]
-    own, peer, _ = both_tokens(SMOL, [pair(*each, is_explicit) for each in texts])
-    assert own == peer
+    our_ids, trl_ids, _ = both_tokens(SMOL, [pair(*row, is_explicit) for row in texts])
+    assert our_ids == trl_ids
 
 
 @pytest.mark.parametrize("is_explicit", [True, False])
@@ -287,30 +291,32 @@ def test_chats_lack_only_the_line_break_after_the_end_token(both_tokens, is_expl
         turns("Be brief.", first="system") + turns("The sky?"),
     ]
     rows = [pair(prompt, *answers, is_explicit) for prompt in prompts]
-    own, peer, tokenizer = both_tokens(f"{SMOL}-Instruct", rows)
+    our_ids, trl_ids, tokenizer = both_tokens(f"{SMOL}-Instruct", rows)
     end = tokenizer.encode("\n")
-    assert [[prompt, chosen + end, rejected + end] for prompt, chosen, rejected in own] == peer
+    assert [
+        [prompt, chosen + end, rejected + end] for prompt, chosen, rejected in our_ids
+    ] == trl_ids
 
 
 def test_an_implicit_prompt_ends_before_a_word_where_trls_ends_inside(both_tokens):
     rows = [pair("The sky is", " blue.", " black.", is_explicit=False)]
     rows.append(pair("It is", " unbelievable.", " unbelievably so.", is_explicit=False))
-    own, peer, tokenizer = both_tokens(SMOL, rows)
-    assert [tokenizer.decode(prompt) for prompt, *_ in own] == ["The sky is", "It is"]
-    for (prompt, *answers), (their_prompt, *their_answers) in zip(own, peer, strict=True):
-        assert [prompt + each for each in answers] == [their_prompt + a for a in their_answers]
+    our_ids, trl_ids, tokenizer = both_tokens(SMOL, rows)
+    assert [tokenizer.decode(prompt) for prompt, *_ in our_ids] == ["The sky is", "It is"]
+    for (prompt, *answers), (their_prompt, *their_answers) in zip(our_ids, trl_ids, strict=True):
+        assert [prompt + answer for answer in answers] == [their_prompt + a for a in their_answers]
 
 
 def test_a_prompt_keeps_the_tokens_that_it_has_at_inference(both_tokens):
     """TRL tokenises it with the answer, which then takes its last space."""
-    (own,), (peer,), tokenizer = both_tokens(SMOL, [pair("The sky is ", "blue.", "green.")])
-    assert own[0] == tokenizer.encode("The sky is ")
-    assert peer[0] == tokenizer.encode("The sky is")
+    (our_ids,), (trl_ids,), tokenizer = both_tokens(SMOL, [pair("The sky is ", "blue.", "green.")])
+    assert our_ids[0] == tokenizer.encode("The sky is ")
+    assert trl_ids[0] == tokenizer.encode("The sky is")
 
 
 @pytest.mark.parametrize("form", [None, "pairs"])
 def test_plain_pairs_go_through_a_chat_models_template_unless_told_not_to(both_tokens, form):
     rows = [pair("The sky is", " blue.", " green.")]
-    (own,), (peer,), tokenizer = both_tokens(f"{SMOL}-Instruct", rows, {"data.format": form})
+    (our_ids,), (trl_ids,), tokenizer = both_tokens(f"{SMOL}-Instruct", rows, {"data.format": form})
     asked = tokenizer.apply_chat_template(turns("The sky is"), add_generation_prompt=True)
-    assert own == peer if form else own[0] == asked.input_ids
+    assert our_ids == trl_ids if form else our_ids[0] == asked.input_ids

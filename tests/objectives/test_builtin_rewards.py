@@ -7,7 +7,7 @@ import pytest
 from support import slow, tune_words, write_rows
 
 from stoker import StokerError
-from stoker.objectives.builtin_rewards import CHECKERS, pattern_reward
+from stoker.objectives.rewards.builtin import CHECKERS, pattern_reward
 
 
 def final_number(text, key):
@@ -125,8 +125,8 @@ def test_a_comma_that_may_mean_two_things_is_refused():
 
 
 def test_among_formulas_a_comma_may_part_two_roots():
-    (checker := CHECKERS["final_number"]()).prepare({"2,7": "line 1", r"\pi": "line 2"})
-    assert checker.score(r"\boxed{7, 2}", "2,7") == 1
+    (verifier := CHECKERS["final_number"]()).prepare({"2,7": "line 1", r"\pi": "line 2"})
+    assert verifier.score(r"\boxed{7, 2}", "2,7") == 1
 
 
 @pytest.mark.parametrize(

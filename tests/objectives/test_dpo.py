@@ -24,15 +24,15 @@ def dpo(stoker, base, preferences, run):
 
 
 @pytest.mark.parametrize(
-    "own",
+    "flags",
     [
         {"model.dropout": 0.3},
         slow({"lora.rank": 4, "lora.dropout": 0.3, "optim.lr": 0.003}),
         slow({"train.precision": "bf16"}),
     ],
 )
-def test_it_starts_at_ln_2_learns_and_exports(dpo, stoker, run, tmp_path, own):
-    dpo({"train.steps": 25} | own)
+def test_it_starts_at_ln_2_learns_and_exports(dpo, stoker, run, tmp_path, flags):
+    dpo({"train.steps": 25} | flags)
     assert metric(run, "loss")[0][1] == pytest.approx(math.log(2), abs=1e-6)
     assert metric(run, "val_reward_accuracy")[-1][1] > 0.8
     best, worst = events(run, "ranked_sample")[-2:]
@@ -61,31 +61,31 @@ def test_micro_batches_change_nothing(dpo, run, tmp_path, loss):
 @pytest.mark.slow
 def test_a_killed_run_resumes_without_its_base(dpo, base, preferences, run, tmp_path):
     copy = shutil.copytree(base, tmp_path / "copy")
-    own = {"checkpoint.every": 2, "model.init_from": copy}
-    dpo(own, tmp_path / "whole")
-    words = tune_words(copy, preferences, run, own, "dpo")
+    flags = {"checkpoint.every": 2, "model.init_from": copy}
+    dpo(flags, tmp_path / "whole")
+    words = tune_words(copy, preferences, run, flags, "dpo")
     command = [sys.executable, "-c", DYING, "stoker.optim.groups:Optimizers", "step", "7", *words]
     assert subprocess.run(command).returncode == -signal.SIGKILL
     shutil.rmtree(copy)
-    assert "Resuming" in dpo(own).out
+    assert "Resuming" in dpo(flags).out
     assert curves(run, *CURVES) == curves(tmp_path / "whole", *CURVES)
 
 
 def test_the_reference_is_computed_once_and_only_where_needed(dpo, run, tmp_path, monkeypatch):
-    seen, original = [], objective.PreferenceTuning._without_reference
+    seen, original = [], objective.DPO._without_reference
 
     def noting(self, upcoming):
         for pairs in original(self, upcoming):
             seen.extend(pairs.numbers.tolist())
             yield pairs
 
-    monkeypatch.setattr(objective.PreferenceTuning, "_without_reference", noting)
-    own = {"schedule.name": "constant", "schedule.warmup": 0, "eval.every": 12, "eval.tokens": 0}
-    dpo(own | {"train.steps": 2})
+    monkeypatch.setattr(objective.DPO, "_without_reference", noting)
+    flags = {"schedule.name": "constant", "schedule.warmup": 0, "eval.every": 12, "eval.tokens": 0}
+    dpo(flags | {"train.steps": 2})
     assert len(seen) == 16
-    dpo(own | {"train.steps": 12})
+    dpo(flags | {"train.steps": 12})
     assert sorted(seen) == list(range(0, 160, 2))
-    dpo(own | {"train.steps": 12}, tmp_path / "whole")
+    dpo(flags | {"train.steps": 12}, tmp_path / "whole")
     assert curves(run, "loss") == pytest.approx(curves(tmp_path / "whole", "loss"), abs=1e-5)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from faults import DYING
-from support import curves, events, findings, metric, slow, tune_words
+from support import curves, events, findings, metric, slow, tune_words, write_rows
 
 import stoker as api
 from stoker import StokerError
@@ -41,14 +41,14 @@ def in_python(base, prompts, run):
 
 
 @pytest.mark.parametrize(
-    "own", [{"optim.lr": 0.005}, slow({"lora.rank": 4, "optim.lr": 0.01, "grpo.beta": 0.01})]
+    "flags", [{"optim.lr": 0.005}, slow({"lora.rank": 4, "optim.lr": 0.01, "grpo.beta": 0.01})]
 )
-def test_it_learns_and_exports(grpo, stoker, run, tmp_path, own):
-    printed = grpo({"train.steps": 40} | own).out
+def test_it_learns_and_exports(grpo, stoker, run, tmp_path, flags):
+    printed = grpo({"train.steps": 40} | flags).out
     before = events(run, "baseline")[0]["val_reward"]
     assert metric(run, "val_reward")[-1][1] > 2 * before
     cut = round(32 * sum(curves(run, "cut_answers")))
-    assert f"{cut:,} of 1,280 answers were cut at 6 tokens" in printed
+    assert f"{cut:,} of 1,280 answers were truncated at 6 tokens" in printed
     assert "river" in events(run, "ranked_sample")[-2]["text"]
     assert not events(run, "skip")
     assert findings(run) == []
@@ -58,14 +58,14 @@ def test_it_learns_and_exports(grpo, stoker, run, tmp_path, own):
     )
 
 
-@pytest.mark.parametrize("own", [{"grpo.beta": 0.1}, slow({"grpo.beta": 0.1, "lora.rank": 2})])
-def test_micro_batches_change_nothing(grpo, run, tmp_path, own):
+@pytest.mark.parametrize("flags", [{"grpo.beta": 0.1}, slow({"grpo.beta": 0.1, "lora.rank": 2})])
+def test_micro_batches_change_nothing(grpo, run, tmp_path, flags):
     common = {
         "train.steps": 4,
         "optim.name": "adamw",
         "optim.lr": 0.003,
         "grpo.iterations": 2,
-    } | own
+    } | flags
     grpo(common)
     grpo(common | {"train.micro_batch_size": 1, "train.fast_path": False}, tmp_path / "apart")
     names = *CURVES, "kl"
@@ -78,14 +78,14 @@ def test_micro_batches_change_nothing(grpo, run, tmp_path, own):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("own", [{}, {"grpo.iterations": 3, "grpo.beta": 0.05}])
-def test_a_killed_run_resumes_bit_for_bit(grpo, base, prompts, run, tmp_path, own):
-    own = own | {"checkpoint.every": 4, "eval.every": 10}
-    grpo(own, tmp_path / "whole")
-    words = tune_words(base, prompts, run, SMALL | own, "grpo")
+@pytest.mark.parametrize("flags", [{}, {"grpo.iterations": 3, "grpo.beta": 0.05}])
+def test_a_killed_run_resumes_bit_for_bit(grpo, base, prompts, run, tmp_path, flags):
+    flags = flags | {"checkpoint.every": 4, "eval.every": 10}
+    grpo(flags, tmp_path / "whole")
+    words = tune_words(base, prompts, run, SMALL | flags, "grpo")
     command = [sys.executable, "-c", DYING, "stoker.optim.groups:Optimizers", "step", "8", *words]
     assert subprocess.run(command).returncode == -signal.SIGKILL
-    assert "Resuming after step 4" in grpo(own).out
+    assert "Resuming after step 4" in grpo(flags).out
     assert curves(run, *CURVES) == curves(tmp_path / "whole", *CURVES)
 
 
@@ -104,7 +104,9 @@ def test_rewards_get_trls_arguments_and_are_weighted(in_python):
     prompts, completions, columns = calls[0]
     assert prompts == [rows[level]["prompt"] for level in columns["level"]]
     assert sorted(columns["level"]) == [0, 0, 1, 1, 2, 2, 3, 3]
-    assert [[each["role"] for each in answer] for answer in completions] == [["assistant"]] * 8
+    assert [[message["role"] for message in answer] for answer in completions] == [
+        ["assistant"]
+    ] * 8
     assert (row["reward/by_level"], row["reward"], row["flat_groups"]) == (2, 1.75, 1)
     assert (row["loss"], row["grad_norm"]) == (0, 0)
 
@@ -142,7 +144,7 @@ def test_a_failing_reward_names_the_sample_and_loses_no_step(in_python, tmp_path
 
 def test_a_reward_from_a_file(grpo, run, tmp_path):
     (file := tmp_path / "rewards.py").write_text(
-        "def short(completions, **columns):\n    return [-len(each) for each in completions]\n"
+        "def short(completions, **columns):\n    return [-len(text) for text in completions]\n"
     )
     assert "It has: short" in grpo({"grpo.reward": f"{file}:long"}, status=2).err
     assert not run.exists()
@@ -192,3 +194,9 @@ def test_the_example_doubles_its_held_out_reward(tmp_path):
     run = tmp_path / "grpo"
     assert metric(run, "val_reward")[-1][1] > 2 * events(run, "baseline")[0]["val_reward"]
     assert findings(run) == []
+
+
+def test_a_row_without_a_right_answer_is_named_with_its_own_file(grpo, prompts, tmp_path):
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "A dog", "answer": ""}])
+    changes = {"data.path": [prompts, other], "grpo.reward": "final_number", "train.steps": 1}
+    assert "The first is other.jsonl line 1:" in grpo(changes).err

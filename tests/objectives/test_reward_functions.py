@@ -54,26 +54,26 @@ def test_a_reward_follows_the_run_and_logs_to_it(grpo, run):
 
 
 def test_special_tokens_are_in_the_ids_and_not_in_the_text(grpo, monkeypatch):
-    given, original = [], rollouts.Sampler.__init__
+    recorded, original = [], rollouts.RolloutSampler.__init__
 
     def never_stopping(sampler, *arguments):
         original(sampler, *arguments)
-        sampler.stop_ids, given[:] = [], [sampler.tokenizer]
+        sampler.stop_ids, recorded[:] = [], [sampler.tokenizer]
 
     def generate(model, prompts, limit, sampling, *rest):
-        tokens = [given[0].end_id, *given[0].encode("The cat")][:limit]
+        tokens = [recorded[0].end_id, *recorded[0].encode("The cat")][:limit]
         for row in range(len(prompts)):
             sampling.log_probs[row] += [0.0] * len(tokens)
             yield from ((row, token) for token in tokens)
 
     def reward(completions, completion_ids):
-        given.append((completions[0], completion_ids[0]))
+        recorded.append((completions[0], completion_ids[0]))
         return [0] * len(completions)
 
-    monkeypatch.setattr(rollouts.Sampler, "__init__", never_stopping)
+    monkeypatch.setattr(rollouts.RolloutSampler, "__init__", never_stopping)
     monkeypatch.setattr(rollouts, "generate", generate)
     grpo(reward, steps=1)
-    tokenizer, (text, ids) = given
+    tokenizer, (text, ids) = recorded
     assert (ids[0], text) == (tokenizer.end_id, tokenizer.decode(ids[1:]))
 
 
@@ -134,8 +134,8 @@ def test_ctrl_c_ends_the_program_though_the_rewards_threads_hang(base, prompts, 
         "            pool.submit(time.sleep, 999).result()\n"
         "    return list(map(len, completions))\n"
     )
-    own = {"grpo.reward": f"{file}:judge", "grpo.max_new_tokens": 4, "eval.tokens": 0}
-    command = [sys.executable, "-m", "stoker", *tune_words(base, prompts, run, own, "grpo")]
+    flags = {"grpo.reward": f"{file}:judge", "grpo.max_new_tokens": 4, "eval.tokens": 0}
+    command = [sys.executable, "-m", "stoker", *tune_words(base, prompts, run, flags, "grpo")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 130 and "Step 2 is saved" in done.stderr, done.stderr
     assert "judge.py, line" in done.stderr

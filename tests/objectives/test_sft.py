@@ -17,12 +17,11 @@ from stoker.data.batches import Collator
 from stoker.data.cache import Cache
 from stoker.data.examples import packing
 from stoker.data.examples.sets import open_examples
-from stoker.data.formats import set_prompt_format
+from stoker.data.prompt_format import set_prompt_format
 from stoker.data.tokenizer.opening import open_tokenizer
-from stoker.model.families import FAMILIES
-from stoker.objectives.loss import next_token_loss
-from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.models.native.families import FAMILIES
+from stoker.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -41,7 +40,7 @@ def test_loss_and_gradients_are_those_of_each_example_alone(
 ):
     stoker("export", base, "--out", tmp_path / "hf")
     ours, theirs = (
-        open_trained(str(base)).model,
+        open_model(str(base)).model,
         AutoModelForCausalLM.from_pretrained(tmp_path / "hf"),
     )
     chosen, expected = examples.training[:8], 0
@@ -50,7 +49,7 @@ def test_loss_and_gradients_are_those_of_each_example_alone(
         logits = theirs(ids[None, :-1]).logits[0]
         expected += F.cross_entropy(logits, ids[1:], reduction="none")[trained[1:]].sum()
     batch = packing.rank_batch(chosen, Collator(320, micro_batch_size), 32, pack)
-    loss = sum(next_token_loss(ours, micro_batch) for micro_batch in batch.micro_batches)
+    loss = sum(ours.next_token_loss(micro_batch) for micro_batch in batch.micro_batches)
     assert_close(loss, expected)
     (loss + expected).backward()
     for name, parameter in ours.named_parameters():
@@ -139,7 +138,7 @@ def test_a_named_text_column_is_plain_text_even_beside_a_pair(stoker, base, pair
 def test_a_rope_model_takes_a_longer_sequence_with_a_note(stoker, base, pairs, tmp_path):
     printed = stoker(*tune_words(base, pairs, tmp_path / "run", {"train.seq_len": 64}))
     assert "trained on at most 32 tokens" in printed.err
-    assert open_trained(str(tmp_path / "run")).settings.context == 64
+    assert open_model(str(tmp_path / "run")).settings.context == 64
 
 
 def test_plan_counts_frozen_weights_in_16_bits(stoker, base, pairs, tmp_path):

@@ -12,9 +12,9 @@ from stoker.config.settings import DataSettings
 from stoker.data.examples.building import ExampleBuilder
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.templates import template_for
-from stoker.data.formats import set_prompt_format
+from stoker.data.prompt_format import set_prompt_format
 from stoker.data.tokenizer import open_tokenizer
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -23,7 +23,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 @pytest.mark.parametrize("name", ["openai-community/gpt2", SMOL])
 @torch.no_grad()
 def test_logits_are_those_of_transformers(name):
-    trained, text = open_trained(name), "Four score and seven years ago, 我们的祖先 brought forth"
+    trained, text = open_model(name), "Four score and seven years ago, 我们的祖先 brought forth"
     tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     assert trained.tokenizer.encode_prompt(text) == tokens[0].tolist()
     expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(tokens).logits

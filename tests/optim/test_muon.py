@@ -5,17 +5,17 @@ from torch.testing import assert_close
 from stoker.optim import muon
 
 SHAPES = [(16, 16), (16, 16), (16, 16), (40, 12), (12, 40)]
-RATES = {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1}
+HYPERPARAMETERS = {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1}
 
 
 class PlainMuon(torch.optim.Optimizer):
     """One matrix at a time, with the polynomial applied to the singular values themselves."""
 
-    def __init__(self, weights, **rates):
-        super().__init__(weights, rates)
+    def __init__(self, weights, **defaults):
+        super().__init__(weights, defaults)
 
     def step(self):
-        lr, momentum, decay = RATES.values()
+        lr, momentum, decay = HYPERPARAMETERS.values()
         for weight in self.param_groups[0]["params"]:
             total = momentum * self.state[weight].get("total", 0) + weight.grad
             self.state[weight]["total"] = total
@@ -31,7 +31,7 @@ def movement(kind):
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in SHAPES]
     weights = [weight.clone() for weight in start]
-    optimizer = kind(weights, **RATES)
+    optimizer = kind(weights, **HYPERPARAMETERS)
     for _ in range(4):
         for weight in weights:
             weight.grad = torch.randn_like(weight)
@@ -40,9 +40,9 @@ def movement(kind):
 
 
 @pytest.mark.parametrize(("oracle", "tolerance"), [(PlainMuon, 1e-5), (torch.optim.Muon, 3e-3)])
-@pytest.mark.parametrize("batch_elements", [1, 512, 1 << 20])
-def test_muon_equals_its_references(monkeypatch, oracle, tolerance, batch_elements):
-    monkeypatch.setattr(muon, "batch_elements", lambda on_cpu: batch_elements)
+@pytest.mark.parametrize("max_batch_elements", [1, 512, 1 << 20])
+def test_muon_equals_its_references(monkeypatch, oracle, tolerance, max_batch_elements):
+    monkeypatch.setattr(muon, "max_batch_elements", lambda on_cpu: max_batch_elements)
     assert_close(movement(muon.Muon), movement(oracle), atol=tolerance, rtol=0)
 
 
@@ -51,24 +51,24 @@ def test_the_shortcut_for_wide_matrices_holds_at_any_rank(rank):
     torch.manual_seed(0)
     spectrum = torch.logspace(0, -5, rank)
     matrices = (torch.randn(3, 64, rank) * spectrum) @ torch.randn(3, rank, 256)
-    exact = muon.orthogonalise(matrices.double(), torch.float64)
-    assert (muon.orthogonalise(matrices) - exact).norm() < 0.01 * exact.norm()
+    exact = muon.orthogonalize(matrices.double(), torch.float64)
+    assert (muon.orthogonalize(matrices) - exact).norm() < 0.01 * exact.norm()
 
 
 def test_a_zero_gradient_gives_a_zero_update():
-    assert_close(muon.orthogonalise(torch.zeros(2, 4, 6)), torch.zeros(2, 4, 6))
+    assert_close(muon.orthogonalize(torch.zeros(2, 4, 6)), torch.zeros(2, 4, 6))
 
 
 def test_a_skipped_step_changes_nothing():
     torch.manual_seed(0)
     weights = [torch.randn(shape) for shape in SHAPES]
-    optimizer = muon.Muon(weights, **RATES)
+    optimizer = muon.Muon(weights, **HYPERPARAMETERS)
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     optimizer.step()
     weights[0].grad[0, 0] = torch.nan
     tensors = [(w, w.grad, optimizer.state[w]["momentum"]) for w in weights]
-    before = [[each.clone() for each in three] for three in tensors]
+    before = [[tensor.clone() for tensor in three] for three in tensors]
     optimizer.found_inf = torch.ones(())
     optimizer.step()
     assert_close(tensors, before, rtol=0, atol=0, equal_nan=True)

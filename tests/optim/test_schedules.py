@@ -3,7 +3,7 @@ import warnings
 import pytest
 
 from stoker.config.settings import ScheduleSettings
-from stoker.optim.schedules import rate_factor
+from stoker.optim.schedules import lr_factor
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from stoker.optim.schedules import rate_factor
 def test_shapes(name, floor, expected):
     schedule = ScheduleSettings(name, warmup=10, tail=0.5, floor=floor)
     expected = {1: 0.1, 5: 0.5, 10: 1} | expected
-    actual = {step: rate_factor(schedule, step, 100) for step in expected}
+    actual = {step: lr_factor(schedule, step, 100) for step in expected}
     assert actual == pytest.approx(expected, abs=1e-3)
 
 
@@ -27,31 +27,31 @@ def test_shapes(name, floor, expected):
 @pytest.mark.parametrize(("warmup", "steps"), [(0, 1), (1, 1), (1, 2), (0, 9), (8, 9), (20, 9)])
 def test_no_step_is_wasted_or_above_the_peak(name, warmup, steps):
     schedule = ScheduleSettings(name, warmup, floor=0.0)
-    assert all(0 < rate_factor(schedule, step, steps) <= 1 for step in range(1, steps + 1))
+    assert all(0 < lr_factor(schedule, step, steps) <= 1 for step in range(1, steps + 1))
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "inverse_sqrt"])
 def test_a_decay_that_ends_early_is_that_of_a_shorter_run_and_then_the_floor(name):
     early = ScheduleSettings(name, warmup=5, decay_steps=40, floor=0.1)
     whole = ScheduleSettings(name, warmup=5, floor=0.1)
-    expected = [rate_factor(whole, step, 40) for step in range(1, 41)] + [0.1] * 60
-    assert [rate_factor(early, step, 100) for step in range(1, 101)] == expected
+    expected = [lr_factor(whole, step, 40) for step in range(1, 41)] + [0.1] * 60
+    assert [lr_factor(early, step, 100) for step in range(1, 101)] == expected
 
 
 @pytest.mark.parametrize(
-    ("formula", "rates"),
+    ("formula", "learning_rates"),
     [
         ("megatron-1.1", [0, 4.6875e-6, 1.5e-4, 1.1861e-4, 7.7356e-5, 1.8547e-5, 1e-5, 1e-5]),
         ("megatron", [0, 4.6875e-6, 1.5e-4, 1.2015e-4, 8.1111e-5, 2.6199e-5, 1.8430e-5, 1e-5]),
     ],
 )
-def test_cosine_of_the_pangu_script(formula, rates):
+def test_cosine_of_the_pangu_script(formula, learning_rates):
     schedule = ScheduleSettings(
         "cosine", 3200, decay_steps=320_000, formula=formula, floor=1e-5 / 1.5e-4
     )
     updates = [0, 100, 3200, 100_000, 160_000, 250_000, 270_000, 320_000]
-    actual = [1.5e-4 * rate_factor(schedule, done + 1, 500_000) for done in updates]
-    assert actual == pytest.approx(rates, rel=5e-5)
+    actual = [1.5e-4 * lr_factor(schedule, done + 1, 500_000) for done in updates]
+    assert actual == pytest.approx(learning_rates, rel=5e-5)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_cosine_of_the_pangu_script(formula, rates):
 )
 def test_megatron_1_1_stops_decaying_one_warmup_before_the_end(name, floor, expected):
     schedule = ScheduleSettings(name, 10, decay_steps=100, formula="megatron-1.1", floor=floor)
-    actual = {done: rate_factor(schedule, done + 1, 600) for done in expected}
+    actual = {done: lr_factor(schedule, done + 1, 600) for done in expected}
     assert actual == pytest.approx(expected)
 
 
@@ -73,7 +73,7 @@ def test_megatron_1_1_stops_decaying_one_warmup_before_the_end(name, floor, expe
 )
 def test_skipped_steps_hold_back_only_megatrons_curves(formula, expected):
     schedule = ScheduleSettings("cosine", 10, formula=formula, floor=0.0)
-    assert rate_factor(schedule, 8, 100, updates=2) == expected
+    assert lr_factor(schedule, 8, 100, updates=2) == expected
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "inverse_sqrt", "constant"])
@@ -99,11 +99,11 @@ def test_agrees_with_megatron_core(name, warmup):
     )
     schedule = ScheduleSettings(name, warmup, decay_steps=50, formula="megatron", floor=0.2)
     for step in range(1, 61):
-        assert rate_factor(schedule, step, 60) == pytest.approx(optimizer.param_groups[0]["lr"])
+        assert lr_factor(schedule, step, 60) == pytest.approx(optimizer.param_groups[0]["lr"])
         oracle.step(1)
 
 
 @pytest.mark.parametrize(("warmup", "unit", "first"), [(0.1, "auto", 1 / 30), (0.1, "steps", 1)])
 def test_a_warm_up_below_one_is_a_fraction_of_the_run(warmup, unit, first):
     schedule = ScheduleSettings("constant", warmup, warmup_unit=unit, floor=0.0)
-    assert [rate_factor(schedule, step, 300) for step in (1, 30)] == pytest.approx([first, 1])
+    assert [lr_factor(schedule, step, 300) for step in (1, 30)] == pytest.approx([first, 1])

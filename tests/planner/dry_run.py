@@ -13,26 +13,27 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from stoker.device import Compute
-from stoker.distributed.dtensor import local
-from stoker.distributed.layout import Layout
+from stoker.distributed.build_model import build_meta_model
+from stoker.distributed.parallelism import Parallelism
+from stoker.dtensor import local
 from stoker.optim.groups import Optimizers
-from stoker.planner.memory import Machine, stage_memory
-from stoker.planner.stages import stages_of
+from stoker.planner.memory import Machine, stage_memory, stages_of
 from stoker.trainer.plan import Hardware, make_plan
 
 if __name__ == "__main__":
-    ranks, rank, given = map(json.loads, sys.argv[1:])
-    settings = make_plan(given, ranks, 80, Hardware(None, 8, 400)).settings
+    ranks, rank, overrides = map(json.loads, sys.argv[1:])
+    settings = make_plan(overrides, ranks, 80, Hardware(None, 8, 400)).settings
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     began = time.perf_counter()
     compute = Compute(torch.device("cpu"), "bf16", compiled=False)
-    layout = Layout(settings, compute, SimpleNamespace(size=ranks, rank=rank))
-    model = layout.build_blank_model()
-    state = Optimizers(model, settings.optim, settings.model.tied, torch.bfloat16).state_dict()
-    stage = stages_of(settings, ranks)[layout.place("pipeline")]
+    parallelism = Parallelism(settings, compute, SimpleNamespace(size=ranks, rank=rank))
+    model = build_meta_model(parallelism)
+    state = Optimizers(model, settings.optim, torch.bfloat16).state_dict()
+    stage = stages_of(settings, ranks)[parallelism.coordinate("pipeline")]
     planned = stage_memory(settings, Machine(ranks, 0, False, 2), 1, stage)
     held = [
-        sum(local(each).nbytes for each in part) for part in (model.parameters(), state.values())
+        sum(local(tensor).nbytes for tensor in part)
+        for part in (model.parameters(), state.values())
     ]
     seconds = time.perf_counter() - began
     print(

@@ -1,6 +1,7 @@
 """Where a report is written, and when."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -31,6 +32,15 @@ def test_a_name_that_is_not_utf8(stoker, write_run):
     run = write_run(os.fsdecode(b"run\xff"))
     stoker("report", run)
     assert "<h1>run\\udcff</h1>" in (run / "report.html").read_text()
+
+
+def test_the_page_follows_lang(stoker, eventful_run):
+    run = eventful_run("run", 600)
+    stoker("report", run, "--lang", "zh")
+    page = re.search("<main>.*</main>", (run / "report.html").read_text(), re.DOTALL)[0]
+    headings = re.findall("<(?:h2|th)(?: [^>]*)?>([^<]+)<", page)
+    assert len(headings) > 15
+    assert [heading for heading in headings if heading.isascii()] == []
 
 
 def test_no_torch(write_run):

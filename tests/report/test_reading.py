@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from stoker.doctor.logs import read_log
+from stoker.runs.logs import read_log
 
 
 def test_rows_of_any_shape_join_by_tag(write_run):

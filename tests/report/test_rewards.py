@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from stoker.doctor.logs import read_log
-from stoker.report import rewards
+from stoker.report.charts import panel_data
 from stoker.report.page import write_report
 from stoker.report.tables import Tables
+from stoker.runs.logs import read_log
 
 MARKUP = '</script><img src=x onerror="window.ran=1">{0}'
 
@@ -28,7 +28,11 @@ def grpo(write_run):
     rows.append({"step": 40, "val_loss": -0.5, "val_bpb": None, "val_reward": 0.5})
     events = [
         {"step": 0, "event": "baseline", "val_loss": 1.0, "val_reward": -1.0},
-        *(each for step in range(1, 41) for each in ranked(step, prompt="问" * 4005, text=MARKUP)),
+        *(
+            event
+            for step in range(1, 41)
+            for event in ranked(step, prompt="问" * 4005, text=MARKUP)
+        ),
         {"step": 40, "event": "give_up", "explanation": f"{MARKUP}\n  row 3"},
     ]
     return write_run("grpo", rows, events)
@@ -64,7 +68,7 @@ def test_ranked_samples_are_bounded_in_pairs_and_are_no_events(grpo):
 )
 def test_the_words_are_of_rewards(grpo, dpo, tmp_path, lang, expected):
     page = words(write_report([grpo, dpo], tmp_path / "both.html", lang))
-    assert all(each in page for each in [*expected, "-1 → 0.5", "rejected", "&lt;img"])
+    assert all(text in page for text in [*expected, "-1 → 0.5", "rejected", "&lt;img"])
     assert not re.search("(?i)<img|perplexity|bits per byte|uniform|困惑度", page)
 
 
@@ -81,7 +85,7 @@ def test_a_log_of_trl(tmp_path):
         for step in range(1, 11)
     ]
     (log := tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": history}))
-    panels = rewards.panel_data([read_log(log)], "en")
+    panels = panel_data([read_log(log)])
     assert [panel["title"] for panel in panels if panel["leads"]] == [
         "Reward accuracy",
         "Reward margin",

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from stoker.doctor.logs.curves import Curves, Event, Sample, Series
-from stoker.report import charts, thinning
+from stoker.report import charts
+from stoker.report import charts as thinning
 from stoker.report.tables import Tables
+from stoker.runs.logs.curves import Curves, Event, Sample, Series
 
 
 def series(values):

@@ -9,7 +9,7 @@ import stoker as package
 from benchmarks.gpu.checks import LORA, ON_CPU, PACKED
 from benchmarks.gpu.verbs import stoker
 from stoker import torch_compat
-from stoker.model.decoder import Decoder
+from stoker.models.native.decoder import Decoder
 from stoker.trainer.loop import Trainer
 
 COMPILED = {"train.compile": "always", "train.steps": 6, "loss_scale.initial": 256}

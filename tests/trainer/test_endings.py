@@ -6,7 +6,7 @@ import faults
 import pytest
 from support import events, metric, slow, tune_words, write_rows
 
-from stoker.console import Text
+from stoker.i18n import Message
 from stoker.monitor.guard import Guard
 from stoker.trainer.loop import Trainer
 
@@ -93,21 +93,19 @@ def test_a_run_that_only_harmed_its_base_says_so(stoker, base, pairs, corpus, ru
 @pytest.mark.slow
 def test_a_spike_on_the_only_batch_does_not_repeat(stoker, base, run, monkeypatch):
     rows = write_rows(run.with_name("rows.jsonl"), [{"source": "The cat", "target": "小猫"}])
-    original = Trainer._accumulate_gradients
+    original = Trainer._forward
 
-    def steeper_from_step_20(trainer, batch):
-        metrics = original(trainer, batch)
-        for parameter in trainer.state.model.parameters():
-            parameter.grad *= 100 if trainer.state.step >= 20 else 1
-        return metrics
+    def steeper_from_step_20(trainer, *args, **kwargs):
+        loss, metrics = original(trainer, *args, **kwargs)
+        return loss * (100 if trainer.state.step >= 20 else 1), metrics
 
-    monkeypatch.setattr(Trainer, "_accumulate_gradients", steeper_from_step_20)
+    monkeypatch.setattr(Trainer, "_forward", steeper_from_step_20)
     stoker(*tune_words(base, rows, run, {"train.steps": 32, "optim.lr": 1e-5}))
     assert [event["step"] for event in events(run, "skip")] == [20]
 
 
 def test_a_run_of_one_batch_that_cannot_go_on_names_the_cause(stoker, base, run, monkeypatch):
     rows = write_rows(run.with_name("rows.jsonl"), [{"source": "The cat", "target": "小猫"}])
-    monkeypatch.setattr(Guard, "_spike", lambda *numbers: Text("too steep"))
+    monkeypatch.setattr(Guard, "_explain_spike", lambda *numbers: Message("too steep"))
     own = {"monitor.max_skips": 2, "monitor.max_rollbacks": 1}
     assert "trains on all the data" in stoker(*tune_words(base, rows, run, own), status=2).err

@@ -10,8 +10,8 @@ import torch
 from support import events, metric, train_words
 
 from stoker.config.parsing import read_config
-from stoker.kernels import cpu, cross_entropy
-from stoker.model.precision import WorkingWeights
+from stoker.kernels import cross_entropy, switch
+from stoker.models.native.layers import WorkingWeights
 
 PASSED = "the fast path gives the plain path's gradients"
 WIDE = {"model.width": 128, "model.layers": 1, "train.steps": 2}
@@ -42,14 +42,14 @@ def assert_usual_curve(train, tmp_path):
     [(True, 128, "bf16"), (True, 32, "fp32"), (False, 128, "fp32")],
 )
 def test_a_cpu_uses_bf16_where_it_gains(train, monkeypatch, has_bf16, width, precision):
-    monkeypatch.setattr(cpu, "HAS_BF16", has_bf16)
+    monkeypatch.setattr(switch, "HAS_BF16", has_bf16)
     printed = train("run", WIDE | {"model.width": width})
     assert f"computing in {precision}" in printed.out and PASSED in printed.out
     assert "slower" not in printed.err
 
 
 def test_a_run_with_a_version_1_config_stays_in_fp32(stoker, train, tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu, "HAS_BF16", True)
+    monkeypatch.setattr(switch, "HAS_BF16", True)
     train("run", WIDE)
     config = tmp_path / "run" / "config.yaml"
     old = config.read_text().replace("version: 2", "version: 1").replace("  cpu_bf16: true\n", "")

@@ -47,7 +47,7 @@ def test_a_signal_saves_and_exits(train, run, tmp_path, monkeypatch, number):
     [
         ("torch.distributed.checkpoint", "save", 3),
         slow("torch.distributed.checkpoint", "save", 1),
-        slow("stoker.trainer.run_folder:RunFolder", "create", 1),
+        slow("stoker.runs.folder:RunFolder", "create", 1),
         slow("stoker.optim.muon:Muon", "step", 6),
         slow("stoker.files", "remove_folder", 2),
     ],

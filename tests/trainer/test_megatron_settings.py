@@ -6,8 +6,7 @@ import pytest
 from support import metric, train_words
 
 from stoker.config.settings import LossScaleSettings
-from stoker.data.pretrain.holdout import split_bounds
-from stoker.data.pretrain.store import Store
+from stoker.data.pretrain.store import Store, split_bounds
 from stoker.optim.loss_scaler import LossScaler
 
 

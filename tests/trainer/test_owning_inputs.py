@@ -13,13 +13,13 @@ from safetensors.torch import load_file, save_file
 from support import metric, slow, tune_words
 
 import stoker as api
-from stoker.checkpoint.checkpoints import Checkpoints
 from stoker.cli import main
-from stoker.config.parsing import checked
-from stoker.convert.folder import write_model_folder
+from stoker.config.parsing import parse_settings
+from stoker.convert.hf.model import write_model_folder
 from stoker.data.tokenizer import open_tokenizer
-from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.runs.checkpoints import Checkpoints
+from stoker.runs.folder import RunFolder
 
 GRPO = {"grpo.group_size": 2, "grpo.max_new_tokens": 2, "train.batch_size": 4, "eval.tokens": 16}
 REWARD = """from helper import LEVEL
@@ -141,13 +141,13 @@ def test_peft_loads_exported_adapters_onto_the_weights_they_knew(
     stoker("export", run, "--adapters", "--out", "adapters")
     named = json.loads(Path("adapters/adapter_config.json").read_text())["base_model_name_or_path"]
     assert named == ("model" if case == "unchanged" else "adapters/base")
-    ours = open_trained(str(run)).model
+    ours = open_model(str(run)).model
     stoker("export", run, "--out", "merged")
     ids = torch.arange(20)[None]
     expected = AutoModelForCausalLM.from_pretrained("merged")(ids).logits
     found = AutoPeftModelForCausalLM.from_pretrained("adapters")(ids).logits
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    moved = open_trained(shutil.move("adapters", "moved")).model
+    moved = open_model(shutil.move("adapters", "moved")).model
     torch.testing.assert_close(moved.state_dict(), ours.state_dict())
 
 
@@ -190,7 +190,7 @@ def test_a_reward_runs_only_if_named_and_its_change_restarts_best(
 
 
 def test_a_function_is_known_by_its_code_and_constants():
-    from stoker.trainer.reward_code import reward_fingerprint
+    from stoker.objectives.rewards.fingerprint import reward_fingerprint
 
     def made(level):
         calls = 0
@@ -214,7 +214,7 @@ def test_tuning_starts_from_the_best_checkpoint(tune, run, model, pairs, prefere
     tune(model, pairs, 3, {"eval.every": 1, "optim.lr": 0.0} | first, out="first")
     said = tune("first", preferences, 1, verb="dpo").out
     assert "step 1 of first, its best checkpoint" in said and "tunes all weights fully" in said
-    assert RunFolder(run).origin()["source"].endswith("step-00000001")
+    assert RunFolder(run).base_record()["source"].endswith("step-00000001")
 
 
 @pytest.mark.parametrize("words", [[], slow(["none"]), slow(["[]"])])
@@ -227,4 +227,4 @@ def test_trackers_can_be_dropped_on_a_resume(stoker, base, run, words):
 
 def test_any_list_can_be_emptied():
     given = {"eval.benchmark": "[]", "data.weights": "none", "monitor.local_norm_format": "none"}
-    assert list(checked(given, "").values()) == [[], [], ["none"]]
+    assert list(parse_settings(given, "").values()) == [[], [], ["none"]]

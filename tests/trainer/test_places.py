@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import events, metric, train_words, tune_words
 
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 
 @pytest.mark.parametrize("out", ["run", "../elsewhere/run"])
@@ -55,7 +55,7 @@ def test_a_rollback_returns_to_the_checkpoint_that_the_run_began_from(
     base = tmp_path / "base"
     train({"train.steps": 20, "checkpoint.every": 10, "eval.every": 10}, out=base)
     later = (base / "checkpoints/step-00000020").rename(tmp_path / "later")
-    began_from = open_trained(str(base)).model.head.weight
+    began_from = open_model(str(base)).model.head.weight
 
     def base_trains_on_and_ours_breaks(model):
         later.rename(base / "checkpoints/step-00000020")
@@ -64,6 +64,6 @@ def test_a_rollback_returns_to_the_checkpoint_that_the_run_began_from(
     faults.once_before(monkeypatch.setattr, 2, base_trains_on_and_ours_breaks)
     stoker(*tune_words(base, pairs, run, {"checkpoint.every": 50, "checkpoint.keep": 9}))
     assert [row["to_step"] for row in events(run, "rollback")] == [0]
-    restored = open_trained(str(run / "checkpoints/step-00000000")).model.head.weight
+    restored = open_model(str(run / "checkpoints/step-00000000")).model.head.weight
     assert torch.equal(restored, began_from)
     assert json.loads((run / "data.json").read_text())["origin"]["source"].endswith("00000010")

@@ -12,7 +12,7 @@ from support import events, metric, slow, train_words
 from stoker.cli import main
 from stoker.data.batches import BatchStream
 from stoker.data.pretrain.store import Store
-from stoker.trainer.state import RunState
+from stoker.trainer.state import TrainState
 
 STEPS = 200
 RUN = {"train.steps": STEPS, "eval.every": STEPS, "eval.tokens": 8192, "checkpoint.every": 25}
@@ -57,13 +57,13 @@ def test_without_guards_the_damage_shows(train, run, clean, monkeypatch, fault):
 def test_a_nan_step_changes_nothing_and_is_traced(train, run, monkeypatch):
     faults.nan_gradient(monkeypatch.setattr, 3)
     saved, batches = {}, {}
-    save, batch = RunState.save, BatchStream.batch
+    save, batch = TrainState.save, BatchStream.batch
 
     def remember(state, *args, **kwargs):
         saved[state.step] = {name: t.clone() for name, t in state._tensors().items()}
         save(state, *args, **kwargs)
 
-    monkeypatch.setattr(RunState, "save", remember)
+    monkeypatch.setattr(TrainState, "save", remember)
     monkeypatch.setattr(BatchStream, "batch", lambda s, n: batches.setdefault(n, batch(s, n)))
     printed = train({"checkpoint.every": 1, "train.steps": 5})
     assert all(saved[2][name].equal(tensor) for name, tensor in saved[3].items())

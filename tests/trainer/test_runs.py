@@ -13,7 +13,7 @@ from support import metric, train_words
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.checkpoint import FileSystemReader
 
-from stoker.monitor.writers import RunLog
+from stoker.runs.log_writer import RunLog
 
 
 def values(run, name="loss"):

@@ -5,8 +5,8 @@ from hf_models import CLOSE, OPEN, PICTURE, TEMPLATE, write_base
 from support import slow, tune_words, write_rows
 from transformers import AutoTokenizer
 
-from stoker.model.untrained_rows import untrained_rows
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
+from stoker.models.native.weights import untrained_rows
 
 LORA = {"lora.rank": 2, "train.steps": 2, "optim.lr": 0.01}
 
@@ -32,8 +32,8 @@ def test_lora_trains_the_rows_never_learned(stoker, chats, run, tmp_path, twins,
     assert ("never learned" in stoker(*words).err) == bool(expected)
     assert "Resuming" in stoker(*words, "--train.steps", 3).out
     stoker("export", run, "--adapters", "--out", tmp_path / "adapters")
-    assert open_trained(str(run)).run_settings.lora.token_ids == expected
-    before, after = (open_trained(str(path)).model for path in (base, tmp_path / "adapters"))
+    assert open_model(str(run)).run_settings.lora.token_ids == expected
+    before, after = (open_model(str(path)).model for path in (base, tmp_path / "adapters"))
     moved = (before.head.weight != after.head.weight).any(1)
     assert moved.nonzero().flatten().tolist() == (expected or [])
 
@@ -47,13 +47,13 @@ def test_so_do_dpo_and_grpo(stoker, run, tmp_path, verb):
     write_rows(data := tmp_path / "rows.jsonl", rows)
     own = {"grpo.reward": "regex:e", "grpo.group_size": 2, "grpo.max_new_tokens": 4}
     stoker(*tune_words(base, data, run, LORA | (own if verb == "grpo" else {}), verb))
-    assert open_trained(str(run)).run_settings.lora.token_ids == [CLOSE]
+    assert open_model(str(run)).run_settings.lora.token_ids == [CLOSE]
 
 
 @pytest.mark.parametrize(("rows", "grown"), [(PICTURE, PICTURE), slow(CLOSE, 261)])
 def test_the_embedding_grows_only_for_tokens_in_use(stoker, chats, run, tmp_path, rows, grown):
     stoker(*tune_words(write_base(tmp_path / "base", rows), chats, run, LORA))
-    trained = open_trained(str(run))
+    trained = open_model(str(run))
     assert len(trained.model.embedding.weight) == grown
     assert trained.run_settings.lora.token_ids == ([CLOSE] if grown > rows else None)
 
@@ -77,7 +77,7 @@ def test_every_named_template_reaches_the_export(stoker, chats, run, tmp_path):
     theirs = AutoTokenizer.from_pretrained(out)
     assert theirs.chat_template == named
     theirs.save_pretrained(out)  # which moves them to files
-    ours = open_trained(str(out)).tokenizer.chat_template
+    ours = open_model(str(out)).tokenizer.chat_template
     for tools in None, [{"name": "add"}]:
         asked = {"conversation": [{"role": "user", "content": "Hi"}], "tools": tools}
         served = theirs.apply_chat_template(**asked)
@@ -94,7 +94,7 @@ def test_every_named_template_reaches_the_export(stoker, chats, run, tmp_path):
     ],
 )
 def test_real_models(name, expected):
-    trained = open_trained(name)
+    trained = open_model(name)
     text = "The 12 cats sat down, and 3 of them slept.\n\ndef f(x): return x + 1  # 你好"
     ids = sorted({0, 1, 2, *trained.tokenizer.encode(text)})
     assert untrained_rows(next(trained.weights())[1], ids) == expected

@@ -7,9 +7,9 @@ from support import snapshot
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Tokenizer
 
-from stoker.convert.folder import write_model_folder
+from stoker.convert.hf.model import write_model_folder
 from stoker.data.tokenizer import open_tokenizer
-from stoker.trainer.trained import open_trained
+from stoker.models.loading import open_model
 
 START = {"tokenizer.start_token": "<s>", "tokenizer.add_start": True}
 
@@ -46,7 +46,7 @@ def test_qwen2_with_its_own_kind_of_tokenizer_stays_qwen2(stoker, train, run, tm
 @pytest.mark.parametrize("arch", ["qwen2", "gpt2", "pangu"])
 def test_exporting_leaves_the_live_model_alone(train, run, tmp_path, arch):
     train({"model.arch": arch, "train.steps": 1})
-    trained = open_trained(str(run))
+    trained = open_model(str(run))
     model, settings = trained.model, trained.model.settings
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     write_model_folder(tmp_path / "hf", model, trained.tokenizer, None)

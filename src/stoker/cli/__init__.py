@@ -1,13 +1,15 @@
-"""The `stoker` command: dispatches to a subcommand, and turns errors into exit codes."""
+"""The `stoker` command: runs a verb (a subcommand), and turns errors into exit codes."""
 
 import argparse
 import io
+import itertools
 import os
+import signal
 import sys
 import threading
 from collections.abc import Sequence
 
-from stoker import __version__, allocator, console
+from stoker import __version__, console, environment, i18n
 from stoker.cli import (
     chat,
     demo,
@@ -25,10 +27,10 @@ from stoker.cli import (
     report,
     train,
 )
-from stoker.cli.flags import Parser, given_settings
-from stoker.container import follow_cpu_quota
+from stoker.cli.flags import Parser, user_settings
 from stoker.errors import StokerError, Stopped, explaining_os_errors, writing_to
-from stoker.transformers_version import require_transformers
+from stoker.extras import require_transformers
+from stoker.i18n import Message
 
 # Each module has `add_flags` and `run`, and its docstring is its line of help.
 VERBS = {
@@ -49,18 +51,27 @@ VERBS = {
     "report": report,
 }
 SECONDS_TO_EXIT = 10
+# These verbs also work where Transformers is missing or old.
 WITHOUT_TRANSFORMERS = ("doctor", "report")
 
 
-def _overview() -> str:
-    verbs = [f"  {verb:10}{module.__doc__}" for verb, module in VERBS.items()]
-    closing = "`stoker VERB --help` lists a verb's settings."
-    return "\n".join(["usage: stoker VERB [options]", "", *verbs, "", closing])
+def _overview() -> Message:
+    lines = [f"  {verb:10}" + Message(module.__doc__ or "") for verb, module in VERBS.items()]
+    return Message(
+        "usage: stoker VERB [options]\n"
+        "\n"
+        "{verbs}\n"
+        "\n"
+        "`stoker VERB --help` lists a verb's settings. Add `--lang zh` for Chinese.",
+        verbs=Message("\n").join(lines),
+    )
 
 
 def _parse(verb: str, words: Sequence[str]) -> argparse.Namespace:
     if verb not in VERBS:
-        raise StokerError(f"There is no verb {verb!r}.\n\n{_overview()}")
+        raise StokerError(
+            "There is no verb {verb!r}.\n\n{overview}", verb=verb, overview=_overview()
+        )
     parser = Parser(f"stoker {verb}", VERBS[verb].__doc__)
     VERBS[verb].add_flags(parser)
     if verb == "doctor":
@@ -68,23 +79,32 @@ def _parse(verb: str, words: Sequence[str]) -> argparse.Namespace:
         parser.set_defaults(script_args=script_args)
     if parser.get_default("unknown") is None:
         arguments = parser.parse_args(words)
-    else:  # The subcommand explains unknown flags better than argparse does.
+    else:  # The verb explains unknown flags better than argparse does.
         arguments, arguments.unknown = parser.parse_known_args(words)
-    arguments.given = given_settings(arguments)
+    arguments.settings = user_settings(arguments)
     if getattr(arguments, "out", True) is None:
-        raise StokerError(f"`stoker {verb}` needs --out, to know where to write.")
+        raise StokerError("`stoker {verb}` needs --out, to know where to write.", verb=verb)
     return arguments
 
 
-def _without_local_rank(words: Sequence[str]) -> Sequence[str]:
-    """`torch.distributed.launch` puts this flag before the verb, and also sets LOCAL_RANK."""
-    if words and words[0].startswith(("--local-rank=", "--local_rank=")):
-        return words[1:]
-    return words[2:] if words and words[0] in ("--local-rank", "--local_rank") else words
+def _split_off_verb(argv: Sequence[str]) -> tuple[str, list[str]]:
+    """Returns the verb and its arguments. Two flags may come before the verb.
+
+    One is `--lang`. The other is the `--local-rank` that `torch.distributed.launch` inserts, which
+    is dropped because that launcher also sets LOCAL_RANK.
+    """
+    words, lang_flag = list(argv), []
+    while words and words[0].split("=")[0] in ("--lang", "--local-rank", "--local_rank"):
+        length = 1 if "=" in words[0] else 2
+        if words[0].startswith("--lang"):
+            lang_flag = words[:length]
+        del words[:length]
+    verb, *words = words or ["--help"]
+    return verb, [*lang_flag, *words]
 
 
-def _stopped(status: int, is_program: bool) -> int:
-    """Python waits for all threads before it exits, and a reward may have left one hanging."""
+def _exit_soon(status: int, is_program: bool) -> int:
+    """Forces the exit after a while, since Python would wait for a reward's hanging thread."""
     if is_program:
         timer = threading.Timer(SECONDS_TO_EXIT, os._exit, [status])
         timer.daemon = True
@@ -93,9 +113,21 @@ def _stopped(status: int, is_program: bool) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    verb, *words = _without_local_rank(sys.argv[1:] if argv is None else argv) or ["--help"]
+    verb, words = _split_off_verb(sys.argv[1:] if argv is None else argv)
+    with i18n.language(_language_in(verb, words)):
+        return _run(verb, words, is_program=argv is None)
+
+
+def _language_in(verb: str, words: Sequence[str]) -> str:
+    """Finds `--lang` before parsing, since the parser's errors are shown in that language."""
+    words = doctor.split_after_script(words)[0] if verb == "doctor" else words
+    spelled = [f"{flag}={value}" for flag, value in itertools.pairwise(words)] + list(words)
+    return next((lang for lang in i18n.LANGUAGES if f"--lang={lang}" in spelled), "en")
+
+
+def _run(verb: str, words: Sequence[str], is_program: bool) -> int:
     if verb in ("-h", "--help", "--version"):
-        print(f"stoker {__version__}" if verb == "--version" else _overview())
+        print(f"stoker {__version__}" if verb == "--version" else _overview().translated())
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A Chinese sample must not crash a run whose locale cannot encode it.
@@ -106,16 +138,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             if verb not in WITHOUT_TRANSFORMERS:
                 require_transformers()
             if verb != "doctor":  # The user's script gets the environment as it is.
-                follow_cpu_quota()
-                allocator.may_tune = True
+                environment.follow_cpu_quota()
+                environment.may_tune_malloc = True
             with writing_to(getattr(arguments, "json", None)):
                 return VERBS[verb].run(arguments) or 0
     except StokerError as error:
-        console.error(str(error))
+        console.error(error.message)
         return 2
     except Stopped as stop:
-        return _stopped(stop.status, is_program=argv is None)
+        return _exit_soon(stop.status, is_program)
     except BrokenPipeError:
-        return 141
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return _stopped(130, is_program=argv is None)
+        return _exit_soon(128 + signal.SIGINT, is_program)

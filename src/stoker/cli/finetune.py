@@ -1,21 +1,15 @@
-"""Tune a pretrained model on pairs or chats, or resume the run in --out."""
+"""Fine-tune a pretrained model on pairs or chats, or resume the run in --out."""
 
 from argparse import Namespace
 
-from stoker.cli.flags import RUN_ESSENTIALS, Parser
-from stoker.cli.imports import importing_torch
-from stoker.config.settings import by_section
+from stoker.cli.flags import MAIN_RUN_SETTINGS, Parser, run_training
 
-ESSENTIALS = (*RUN_ESSENTIALS, "data.source", "data.target", "lora.rank")
+MAIN_SETTINGS = (*MAIN_RUN_SETTINGS, "data.source", "data.target", "lora.rank")
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_run_folder()
-    parser.add_all_settings(ESSENTIALS)
+    parser.add_training_flags(MAIN_SETTINGS)
 
 
 def run(arguments: Namespace) -> None:
-    with importing_torch():
-        from stoker import api
-
-    api.finetune(out=arguments.out, lang=arguments.lang, **by_section(arguments.given))
+    run_training("finetune", arguments)

@@ -1,69 +1,118 @@
-"""Shared by the subcommands: flags for settings, their help, and their types."""
+"""The argument parser that all verbs share: flags for settings, and translated help and errors."""
 
 import argparse
+import contextlib
+import gc
 import re
+import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from stoker import console
 from stoker.config.parsing import (
     SETTINGS,
-    checked,
-    kind_of,
+    apply_overrides,
     no_such_settings,
-    overridden,
+    parse_settings,
     read_config,
+    value_type,
 )
-from stoker.config.settings import by_section
+from stoker.config.settings import by_section, help_by_setting
 from stoker.errors import StokerError
+from stoker.i18n import LANGUAGES, Message, tr, translated
 
 SECTIONS = list(by_section(SETTINGS))
-READING = (
+READING_SETTINGS = (
     *("data.path", "data.text", "data.encoding", "data.file_format", "data.skip_broken"),
     *("data.parse_special_tokens", "data.reader_version"),
 )
-FRAMING = ("data.format", "data.separator", "data.chat_template", "data.chat_template_kwargs")
-RUN_ESSENTIALS = (
+PROMPT_FORMAT_SETTINGS = (
+    "data.format",
+    "data.separator",
+    "data.chat_template",
+    "data.chat_template_kwargs",
+)
+# Every training verb shows these in its short help.
+MAIN_RUN_SETTINGS = (
     *("data.path", "data.eval_path", "model.init_from", "optim.lr", "parallel.shard"),
     *("train.steps", "train.epochs", "train.seq_len", "train.batch_size"),
+)
+# These are argparse's own errors, word for word, so that they can be recognised and translated.
+_ARGPARSE_ERRORS = (
+    Message("the following arguments are required: {names}"),
+    Message("{flag}: expected one argument"),
+    Message("{flag}: expected at least one argument"),
+    Message("{flag}: invalid choice: {value} (choose from {choices})"),
+    Message("{flag}: ignored explicit argument {value}"),
+    Message("unrecognized arguments: {words}"),
 )
 
 
 class Parser(argparse.ArgumentParser):
-    """The flags of one verb."""
+    """Parses the flags of one verb. Help is written in English, and translated when it is shown."""
 
     def __init__(self, prog: str, description: str | None = None) -> None:
         super().__init__(
-            prog, f"{prog} [options]", description, allow_abbrev=False, conflict_handler="resolve"
+            prog,
+            usage=f"{prog} [options]",
+            description=description,
+            formatter_class=_TranslatingFormatter,
+            conflict_handler="resolve",
+            add_help=False,
+            allow_abbrev=False,
         )
+        self._positionals.title = Message("positional arguments")
+        self._optionals.title = Message("options")
         self._groups: dict[str, Any] = {}
         self._setting_flags: dict[str, argparse.Action] = {}
-        self._essentials: Sequence[str] = ()
+        self._main_settings: Sequence[str] | None = None
+        self.add_argument("-h", "--help", action=_Help, nargs=0, help="Show this help.")
+        self.add_argument(
+            "--lang",
+            choices=LANGUAGES,
+            default="en",
+            help="The language of messages, errors and help: English or Chinese.",
+        )
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized") and (unknown := re.findall(r" (--[^\s=]+)", message)):
-            message = no_such_settings(unknown, self._option_string_actions)
-        raise StokerError(message.removeprefix("argument "))
+            raise StokerError(no_such_settings(unknown, self._option_string_actions))
+        message = message.removeprefix("argument ")
+        for known in _ARGPARSE_ERRORS:
+            # "{flag}: expected one argument" becomes "(?P<flag>.+): expected one argument".
+            pattern = re.sub(r"\\{(\w+)\\}", r"(?P<\1>.+)", re.escape(known))
+            if match := re.fullmatch(pattern, message):
+                raise StokerError(known.template, **match.groupdict())
+        raise StokerError(message)
 
-    def add_lang(self, meaning: str = "Language of the progress lines and notes.") -> None:
-        self.add_argument("--lang", choices=["en", "zh"], default="en", help=meaning)
-
-    def add_run_folder(self) -> None:
-        self.add_argument("--out", type=path, metavar="RUN", help="The run's folder.")
-        self.add_lang()
+    def add_training_flags(self, main_settings: Sequence[str]) -> None:
+        self.add_argument(
+            "--out",
+            type=path,
+            metavar="RUN",
+            help="The folder for the run's checkpoints and logs. A run that is already there "
+            "resumes.",
+        )
+        self.add_all_settings(main_settings)
 
     def add_model(self) -> None:
         self.add_argument(
-            "model", help="A run, one checkpoint, a Hugging Face folder or a hub name."
+            "model",
+            help="The model to load: a run's folder, one of its checkpoints, or a Hugging Face "
+            "folder or name.",
         )
         self.add_argument(
-            "--checkpoint", choices=["latest", "best"], default="latest", help="Which of a run's."
+            "--checkpoint",
+            choices=["latest", "best"],
+            default="latest",
+            help="Load a run's latest checkpoint (the default), or the one that validated best.",
         )
 
-    def add_all_settings(self, essentials: Sequence[str]) -> None:
-        """`--help` shows only the `essentials`, and the others on request."""
-        self._essentials = essentials
+    def add_all_settings(self, main_settings: Sequence[str]) -> None:
+        """Adds a flag for every setting. A plain `--help` shows only `main_settings`."""
+        self._main_settings = main_settings
         self.add_argument(
             "-h",
             "--help",
@@ -71,59 +120,118 @@ class Parser(argparse.ArgumentParser):
             nargs="?",
             choices=["all", *SECTIONS],
             metavar="SECTION",
-            help="Show the main settings, one section's, or with `all` every one.",
+            help="Show the main settings. Add a section's name for its settings, or `all` for "
+            "every one.",
         )
         self.add_settings()
 
-    def print_topic(self, topic: str | None) -> None:
-        for name, flag in self._setting_flags.items():
-            is_shown = topic in ("all", name.split(".")[0]) if topic else name in self._essentials
-            flag.help = flag.help if is_shown else argparse.SUPPRESS
-        if not topic:
-            self.epilog = f"For more: --help all, or --help with one of {', '.join(SECTIONS)}."
-        self.print_help()
-
     def add_settings(self, *prefixes: str, from_file: bool = True) -> None:
-        """Add a flag for each setting that starts with one of `prefixes`, or for every setting."""
+        """Adds a flag for each setting that starts with one of `prefixes`, or for every setting."""
         if from_file:
-            self.add_argument("--config", metavar="FILE", help="A YAML file; flags override it.")
+            self.add_argument(
+                "--config",
+                metavar="FILE",
+                help="Read settings from this YAML file. Flags override it.",
+            )
         for name, definition in SETTINGS.items():
-            if not name.startswith(prefixes or ""):
+            if prefixes and not name.startswith(prefixes):
                 continue
-            kind, many = kind_of(definition)
-            # With no value, a list of choices is empty. Of paths, an unset variable is likelier.
-            count = "*" if typing.get_args(kind) else "+"
-            shape: dict[str, Any] = {"nargs": count, "action": "extend"} if many else {}
+            kind, is_list = value_type(definition)
+            choices = typing.get_args(kind)
+            options: dict[str, Any] = {"metavar": "|".join(choices) or kind.__name__.upper()}
             if kind is bool:
-                shape = {"nargs": "?", "const": "true"}
-            meaning = definition.metadata["help"]
-            if definition.default not in (None, ""):
-                meaning += f" Default: {definition.default}."
-            metavar = "|".join(typing.get_args(kind)) or kind.__name__.upper()
+                options |= {"nargs": "?", "const": "true"}
+            elif is_list:
+                # An empty list of choices makes sense. No paths at all is likelier a mistake, such
+                # as an unset shell variable.
+                options |= {"nargs": "*" if choices else "+", "action": "extend"}
             section = name.split(".")[0]
-            group = self._groups[section] = self._groups.get(section) or self.add_argument_group(
-                section
+            if section not in self._groups:
+                self._groups[section] = self.add_argument_group(section)
+            self._setting_flags[name] = self._groups[section].add_argument(f"--{name}", **options)
+
+    def show_help(self, section: str | None) -> None:
+        """Prints the help with the main settings, or with those of one section or of "all"."""
+        shown: Iterable[str] = SETTINGS
+        if section and section != "all":
+            shown = [name for name in SETTINGS if name.startswith(f"{section}.")]
+        elif not section and self._main_settings:
+            shown = self._main_settings
+            self.epilog = Message(
+                "For more: --help all, or --help with one of {sections}.",
+                sections=", ".join(SECTIONS),
             )
-            self._setting_flags[name] = group.add_argument(
-                f"--{name}", metavar=metavar, help=meaning, **shape
-            )
+        texts = help_by_setting()
+        for name, flag in self._setting_flags.items():
+            text = with_default(texts[name], SETTINGS[name].default)
+            flag.help = text if name in shown else argparse.SUPPRESS
+        self.print_help()
 
 
 class _Help(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, topic: Any, flag: str | None = None) -> None:
-        parser.print_topic(topic)
+    def __call__(self, parser: Any, namespace: Any, section: Any, flag: str | None = None) -> None:
+        parser.show_help(section)
         parser.exit()
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Only what the user spelled out, so that a resumed run can supply the rest."""
+class _TranslatingFormatter(argparse.HelpFormatter):
+    """The one place where a verb's help is translated. A `%` in it is just a percent sign."""
+
+    def add_usage(self, usage: Any, actions: Any, groups: Any, prefix: str | None = None) -> None:
+        super().add_usage(usage, actions, groups, tr("usage: "))
+
+    def start_section(self, heading: str | None) -> None:
+        super().start_section(translated(heading))
+
+    def _get_help_string(self, action: argparse.Action) -> str:
+        return tr(action.help or "").replace("%", "%%")
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return console.wrap(text, width)
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "\n".join(indent + line for line in console.wrap(tr(text), width - len(indent)))
+
+
+def user_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns only the settings that the user gave, so that a resumed run can supply the rest."""
     config = getattr(arguments, "config", None)
-    given = read_config(Path(config).expanduser()) if config else {}
-    flags = {k: v for k, v in vars(arguments).items() if k in SETTINGS and v is not None}
+    from_file = read_config(path(config)) if config else {}
     # A verb takes from the file only what it has flags for, so that one file serves them all.
-    given = {name: value for name, value in given.items() if name in arguments}
-    return overridden(given, checked(flags, "--"))
+    from_file = {name: value for name, value in from_file.items() if name in arguments}
+    from_flags = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
+    return apply_overrides(from_file, parse_settings(from_flags, "--"))
+
+
+def run_training(verb: str, arguments: argparse.Namespace) -> None:
+    """Calls the function of `stoker.api` that is named `verb`."""
+    with importing_torch():
+        from stoker import api
+
+    getattr(api, verb)(out=arguments.out, lang=arguments.lang, **by_section(arguments.settings))
+
+
+def with_default(help_text: str, default: object) -> str:
+    """Appends the default to a flag's help, if there is one to show."""
+    if default in (None, ""):
+        return help_text
+    shown = str(default).lower() if isinstance(default, bool) else default
+    return Message("{help} Default: {default}.", help=Message(help_text), default=shown)
 
 
 def path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+@contextlib.contextmanager
+def importing_torch() -> Iterator[None]:
+    """Speeds up importing torch, whose million long-lived objects the GC would keep scanning."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()

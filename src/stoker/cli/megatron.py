@@ -7,20 +7,21 @@ from typing import Any
 import yaml
 
 from stoker import console
-from stoker.cli.flags import Parser
-from stoker.cli.imports import importing_torch
-from stoker.config.parsing import CONFIG_VERSION, SETTINGS
+from stoker.cli.flags import Parser, importing_torch
+from stoker.config.migrations import CONFIG_VERSION
+from stoker.config.parsing import SETTINGS
 from stoker.config.settings import CheckpointSettings, by_section
-from stoker.convert.megatron_shape import family_of
-from stoker.distributed.launcher import launched_rank, launched_ranks
+from stoker.convert.megatron.shape import family_of
+from stoker.environment import launched_rank, launched_ranks
 from stoker.errors import StokerError
-from stoker.integrations.megatron import dialect, folders
+from stoker.i18n import Message
+from stoker.integrations.megatron import folders, model
+from stoker.integrations.megatron.flags import VERSIONS, choose_version, read_flags
 from stoker.integrations.megatron.flags import add_flags as add_megatron_flags
-from stoker.integrations.megatron.flags import read_flags
-from stoker.integrations.megatron.model import shape
 from stoker.integrations.megatron.translate import translate
 
-BEYOND_MEGATRON = (
+# These settings have no Megatron flag, and keep Stoker's spelling.
+STOKER_SETTINGS = (
     "data.cache",
     "tokenizer.end_token",
     "train.device",
@@ -33,65 +34,87 @@ BEYOND_MEGATRON = (
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument(
-        "--arch", choices=dialect.ARCHS, help="Default: by the shape and --vocab-file."
+        "--arch",
+        choices=model.ARCHS,
+        help="The model family to build. By default the shape and --vocab-file decide.",
     )
     parser.add_argument(
-        "--megatron-version", choices=dialect.VERSIONS, help="Default: by the spelling."
+        "--megatron-version",
+        choices=VERSIONS,
+        help="The Megatron version that the flags were written for. By default their spelling "
+        "decides.",
     )
     parser.add_argument(
-        "--print-config", action="store_true", help="Print YAML for `stoker train`, and stop."
+        "--print-config",
+        action="store_true",
+        help="Print the equivalent YAML config for `stoker train`, and stop.",
     )
-    parser.add_lang()
     add_megatron_flags(parser)
-    parser.add_settings(*BEYOND_MEGATRON)
+    parser.add_settings(*STOKER_SETTINGS)
     parser.set_defaults(unknown=[])
 
 
 def run(arguments: Namespace) -> None:
     flags = read_flags(vars(arguments), arguments.unknown)
-    arch = dialect.choose_arch(arguments.arch, flags.get("--vocab-file"), family_of(shape(flags)))
-    version = dialect.choose_version(arguments.megatron_version, vars(arguments))
-    notes = [
-        f"Building {dialect.ARCHS[arch.value]} (--arch {arch.value}), {arch.reason}.",
-        f"Reading the flags as --megatron-version {version.value}, {version.reason}.",
+    arch = model.choose_arch(
+        arguments.arch, flags.get("--vocab-file"), family_of(model.shape(flags))
+    )
+    version = choose_version(arguments.megatron_version, vars(arguments))
+    notes: list[str] = [
+        Message(
+            "Building {name} (--arch {arch}), {reason}.",
+            name=model.ARCHS[arch.value],
+            arch=arch.value,
+            reason=arch.reason,
+        ),
+        Message(
+            "Reading the flags as --megatron-version {version}, {reason}.",
+            version=version.value,
+            reason=version.reason,
+        ),
     ]
-    given = translate(flags, arch.value, version.value, launched_ranks(), notes) | arguments.given
+    settings = (
+        translate(flags, arch.value, version.value, launched_ranks(), notes) | arguments.settings
+    )
     if weights := folders.starting_weights(flags, notes):
-        given["model.init_from"] = str(weights)
-        del given["model.vocab_multiple"]  # The weights bring their own padding.
+        settings["model.init_from"] = str(weights)
+        del settings["model.vocab_multiple"]  # The weights are already padded.
         if arch.value not in ("gpt2", "pangu"):
-            del given["model.arch"]  # Several families can hold one shape.
+            del settings["model.arch"]  # Several families fit one shape.
         if arch.value == "qwen2":
-            del given["model.output_bias"]  # Import may have written it as Llama, with zeros.
+            del settings["model.output_bias"]  # An import may be Llama with a zero bias.
     if save := folders.folder(flags, "--save"):
-        keep = given.get("checkpoint.keep", CheckpointSettings.keep)
         notes.append(
-            f"--save {save} is a Stoker run folder. Unlike Megatron it prunes checkpoints, "
-            f"to the newest {keep} (--checkpoint.keep) and the best."
+            Message(
+                "--save {save} is a Stoker run folder. Unlike Megatron it prunes checkpoints, to "
+                "the newest {keep} (--checkpoint.keep) and the best.",
+                save=save,
+                keep=settings.get("checkpoint.keep", CheckpointSettings.keep),
+            )
         )
 
     if arguments.print_config:
-        _tell(notes)
-        print(_as_yaml(given), end="")
+        _print_notes(notes)
+        print(_as_yaml(settings), end="")
         return
     if not save:
         raise StokerError("`stoker megatron` needs --save, to know where to write.")
     folders.require_or_note_checkpoint(flags, notes)
-    _tell(notes)
+    _print_notes(notes)
 
     with importing_torch():
         from stoker import api
 
-    api.train(out=save, lang=arguments.lang, **by_section(given))
+    api.train(out=save, lang=arguments.lang, **by_section(settings))
 
 
-def _tell(notes: list[str]) -> None:
+def _print_notes(notes: list[str]) -> None:
     if launched_rank() == 0:
         for note in notes:
             console.note(note)
 
 
-def _as_yaml(given: Mapping[str, Any]) -> str:
-    in_order = {name: given[name] for name in SETTINGS if name in given}
+def _as_yaml(settings: Mapping[str, Any]) -> str:
+    in_order = {name: settings[name] for name in SETTINGS if name in settings}
     tree = {"version": CONFIG_VERSION, **by_section(in_order)}
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

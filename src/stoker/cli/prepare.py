@@ -1,31 +1,47 @@
-"""Tokenise text into a store. `train` does this by itself."""
+"""Tokenise text into a token store ahead of time. `train` also does this by itself."""
 
 from argparse import Namespace
 
 from stoker import console
-from stoker.cli.flags import READING, Parser, path
+from stoker.cli.flags import READING_SETTINGS, Parser, path
 from stoker.config.settings import Settings
+from stoker.i18n import tr
 
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument(
-        "--out", type=path, metavar="PREFIX", help="Writes PREFIX.bin, .idx, .json."
+        "--out",
+        type=path,
+        metavar="PREFIX",
+        help="Write the token store to PREFIX.bin, PREFIX.idx and PREFIX.json.",
     )
-    parser.add_settings(*READING, "tokenizer.")
+    parser.add_settings(*READING_SETTINGS, "tokenizer.")
 
 
 def run(arguments: Namespace) -> None:
     from stoker.data.pretrain.standalone import prepare_store
+    from stoker.recipe.lengths import default_vocab_size
 
-    store = prepare_store(arguments.out, Settings.from_flat(arguments.given))
+    settings = Settings.from_flat(arguments.settings)
+    store = prepare_store(
+        arguments.out, settings, lambda size: default_vocab_size(settings.model, size)
+    )
     prefix, info = store.prefix, store.info
     info.account.show()
     if left_out := info.left_out.describe():
         console.note(left_out)
-    held_out = sum(end - start for start, end in info.validation_spans)
     console.say(
-        f"Wrote {prefix}.bin, .idx, .json and .tokenizer: {info.documents:,} document(s), "
-        f"{info.tokens:,} tokens, {held_out:,} of them for validation.\n"
-        f"Vocabulary {info.vocab_size:,}, {(info.bytes or 0) / info.tokens:.2f} bytes a token, "
-        f"unigram entropy {info.unigram_entropy:.2f}."
+        tr(
+            "Wrote {prefix}.bin, .idx, .json and .tokenizer: {documents:,} document(s), "
+            "{tokens:,} tokens, {validation_tokens:,} of them for validation.\n"
+            "Vocabulary {vocab_size:,}, {bytes_per_token:.2f} bytes a token, unigram entropy "
+            "{entropy:.2f}.",
+            prefix=prefix,
+            documents=info.documents,
+            tokens=info.tokens,
+            validation_tokens=sum(end - start for start, end in info.validation_spans),
+            vocab_size=info.vocab_size,
+            bytes_per_token=(info.bytes or 0) / info.tokens,
+            entropy=info.unigram_entropy,
+        )
     )

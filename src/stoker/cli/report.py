@@ -5,20 +5,25 @@ from argparse import Namespace
 from stoker import console
 from stoker.cli.flags import Parser, path
 from stoker.extras import note_missing
+from stoker.i18n import tr
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = f"{parser.prog} RUN... [--out FILE.html]"
     parser.add_argument(
-        "runs", type=path, nargs="+", metavar="RUN", help="A run's folder, or a log."
+        "runs",
+        type=path,
+        nargs="+",
+        metavar="RUN",
+        help="The runs to draw. Each is a run's folder, or another trainer's log.",
     )
-    parser.add_lang("Language of the findings.")
     parser.add_argument(
         "--out",
         dest="page",
         type=path,
         metavar="FILE.html",
-        help="Default: report.html, inside a single run or else in the current folder.",
+        help="The page to write. The default is report.html, inside the run if there is only one, "
+        "or else in the current folder.",
     )
     parser.add_settings("data.encoding", from_file=False)
 
@@ -26,8 +31,7 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     from stoker.report.page import write_report
 
-    encoding = arguments.given.get("data.encoding", "utf-8")
+    encoding = arguments.settings.get("data.encoding", "utf-8")
     page = write_report(arguments.runs, arguments.page, arguments.lang, encoding)
-    with console.language(arguments.lang):
-        note_missing("plotly")
-    console.say(f"Wrote {page}.")
+    note_missing("plotly")
+    console.say(tr("Wrote {page}.", page=page))

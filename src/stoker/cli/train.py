@@ -2,20 +2,14 @@
 
 from argparse import Namespace
 
-from stoker.cli.flags import RUN_ESSENTIALS, Parser
-from stoker.cli.imports import importing_torch
-from stoker.config.settings import by_section
+from stoker.cli.flags import MAIN_RUN_SETTINGS, Parser, run_training
 
-ESSENTIALS = (*RUN_ESSENTIALS, "data.text", "tokenizer.path", "model.preset")
+MAIN_SETTINGS = (*MAIN_RUN_SETTINGS, "data.text", "tokenizer.path", "model.preset")
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_run_folder()
-    parser.add_all_settings(ESSENTIALS)
+    parser.add_training_flags(MAIN_SETTINGS)
 
 
 def run(arguments: Namespace) -> None:
-    with importing_torch():
-        from stoker import api
-
-    api.train(out=arguments.out, lang=arguments.lang, **by_section(arguments.given))
+    run_training("train", arguments)

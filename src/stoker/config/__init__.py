@@ -1,1 +1,1 @@
-"""Settings: their tree, their parsing, presets, and the recipe that derives the defaults."""
+"""The settings: their tree, their parsing, and migrations. Derived defaults are in `recipe/`."""

@@ -1,4 +1,6 @@
-"""What the Trainer, TRL, PEFT and LLaMA-Factory call our settings, so that an error can say."""
+"""What Transformers, TRL, PEFT and LLaMA-Factory call our settings, for hints in errors."""
+
+from stoker.i18n import Message
 
 # Our name -> their names.
 _SETTINGS = {
@@ -56,26 +58,34 @@ _SETTINGS = {
     "eval.every": "eval_steps eval_strategy evaluation_strategy",
     "log.every": "logging_steps",
 }
-# Where renaming alone would change the meaning, or we have no such setting.
+# For these, renaming alone would change the meaning, or Stoker has no such setting.
 _ADVICE = {
-    "gradient_accumulation_steps": "Give the whole batch of a step, over all devices, as "
-    "train.batch_size. Accumulation follows from it.",
-    "per_device_train_batch_size": "The whole batch of a step is train.batch_size, and the part "
-    "on a device at once is train.micro_batch_size.",
-    "resume_from_checkpoint": "Leave it out: the same command resumes the run in --out.",
-    "overwrite_output_dir": "A run is never overwritten. Choose a new --out.",
-    "template": "The model's own chat template is used, unless data.chat_template names another.",
-    "enable_thinking": """Give --data.chat_template_kwargs '{"enable_thinking": false}'.""",
-    "val_size": "Leave it out: a part is held out by itself. See also data.eval_path.",
-    **dict.fromkeys(("do_train", "stage"), "Leave it out: the verb says what to do."),
+    "gradient_accumulation_steps": Message(
+        "Give the whole batch of a step, over all devices, as train.batch_size. Gradient "
+        "accumulation follows from it."
+    ),
+    "per_device_train_batch_size": Message(
+        "The whole batch of a step is train.batch_size, and the part on a device at once is "
+        "train.micro_batch_size."
+    ),
+    "resume_from_checkpoint": Message("Leave it out: the same command resumes the run in --out."),
+    "overwrite_output_dir": Message("A run is never overwritten. Choose a new --out."),
+    "template": Message(
+        "The model's own chat template is used, unless data.chat_template names another."
+    ),
+    "enable_thinking": Message("Give --data.chat_template_kwargs '{\"enable_thinking\": false}'."),
+    "val_size": Message(
+        "Leave it out: a validation set is held out automatically. See also data.eval_path."
+    ),
+    **dict.fromkeys(("do_train", "stage"), Message("Leave it out: the verb says what to do.")),
 }
 FOREIGN_SETTINGS = {
-    theirs: f"Stoker calls it {ours}."
+    theirs: Message("Stoker calls it {name}.", name=ours)
     for ours, names in _SETTINGS.items()
     for theirs in names.split()
 } | _ADVICE
 
-# Values of `lora.targets`, `optim.name` and `schedule.name`.
+# Their values -> ours, for `lora.targets`, `optim.name` and `schedule.name`.
 FOREIGN_VALUES = {
     "q_proj": "query",
     "k_proj": "key",

@@ -19,38 +19,43 @@ from typing import Any, Literal
 import yaml
 
 from stoker.config.foreign_names import FOREIGN_SETTINGS, FOREIGN_VALUES
+from stoker.config.migrations import CONFIG_VERSION, migrate, pop_version
 from stoker.config.settings import RUN_LENGTHS, Settings, all_settings
-from stoker.errors import StokerError, require_version
+from stoker.errors import StokerError
+from stoker.i18n import Message, message_of, tr, translated
 
-CONFIG_VERSION = 2
-# By file version: defaults that have since changed, for settings that the file omits.
-FORMER_DEFAULTS = {
-    "1": {"train.cpu_bf16": "false", "data.reader_version": "1", "schedule.warmup_unit": "steps"}
-}
 MAX_CONFIG_BYTES = 10_000_000
 SETTINGS = dict(all_settings())
 _BOUNDS = {
-    "at_least": operator.ge,
-    "above": operator.gt,
-    "at_most": operator.le,
-    "below": operator.lt,
+    "at_least": (operator.ge, Message("must be at least {limit}, not {text}")),
+    "above": (operator.gt, Message("must be above {limit}, not {text}")),
+    "at_most": (operator.le, Message("must be at most {limit}, not {text}")),
+    "below": (operator.lt, Message("must be below {limit}, not {text}")),
 }
-# What Chinese input methods, web pages and editors put where YAML wants a space or a colon.
+# A tab, no-break space, or full-width space or colon, where YAML wants a plain space or colon.
 _LOOKALIKE = re.compile(r"(?: *| *[A-Za-z0-9_.]+:?)([\t\xa0\u3000\uff1a])")
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Returns the checked settings in a YAML file, by names such as `optim.lr`."""
     if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise StokerError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, too large for a config.")
+        raise StokerError(
+            "{path} is over {limit:,} bytes, too large for a config.",
+            path=path,
+            limit=MAX_CONFIG_BYTES,
+        )
     try:
         return _settings_in(path)
     except StokerError as error:
         for number, line in enumerate(path.read_text("utf-8-sig", "replace").split("\n"), 1):
-            if found := _LOOKALIKE.match(line):
-                name = unicodedata.name(found[1], "tab").lower()
+            if match := _LOOKALIKE.match(line):
                 raise StokerError(
-                    f"{error}\nLine {number} has a character that YAML does not take for a plain "
-                    f"space or colon: {name}."
+                    "{error}\n"
+                    "Line {number} has a character that YAML does not take for a plain space or "
+                    "colon: {name}.",
+                    error=error,
+                    number=number,
+                    name=unicodedata.name(match[1], "tab").lower(),
                 ) from None
         raise
 
@@ -59,17 +64,18 @@ def _settings_in(path: Path) -> dict[str, Any]:
     try:
         tree = yaml.load(path.read_bytes(), _TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
-        raise StokerError(f"{path} is not valid UTF-8 YAML: {error}") from None
+        raise StokerError(
+            "{path} is not valid UTF-8 YAML: {error}", path=path, error=error
+        ) from None
     if not isinstance(tree, dict):
-        raise StokerError(f"{path} should hold sections of settings, such as `train:`.")
-    version = str(tree.pop("version", CONFIG_VERSION))
-    require_version(int(version) if version.isdecimal() else version, CONFIG_VERSION, path)
-    flat = flattened(tree, f"{path}: ")
-    return checked(FORMER_DEFAULTS.get(version, {}) | flat, f"{path}: ")
+        raise StokerError("{path} should hold sections of settings, such as `train:`.", path=path)
+    version = pop_version(tree, path)
+    values = migrate(flatten_sections(tree, f"{path}: "), version)
+    return parse_settings(values, f"{path}: ")
 
 
-def flattened(tree: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
-    """`{"optim": {"lr": 0.1}}` as `{"optim.lr": 0.1}`."""
+def flatten_sections(tree: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
+    """Turns `{"optim": {"lr": 0.1}}` into `{"optim.lr": 0.1}`. `origin` begins any error."""
     flat: dict[str, Any] = {}
     for section, values in tree.items():
         if isinstance(values, Mapping):
@@ -77,19 +83,21 @@ def flattened(tree: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
         else:
             named = {} if values is None else {section: values}
         if twice := named.keys() & flat.keys():
-            raise StokerError(f"{origin}{min(twice)} is given twice.")
+            raise StokerError("{origin}{name} is given twice.", origin=origin, name=min(twice))
         flat |= named
     return flat
 
 
-def overridden(from_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Any of steps, tokens or epochs that is given overrides all three in the file."""
-    replaced = () if given.keys().isdisjoint(RUN_LENGTHS) else RUN_LENGTHS
-    return {name: value for name, value in from_file.items() if name not in replaced} | dict(given)
+def apply_overrides(from_file: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Applies `overrides`. Any run length among them replaces every run length in the file."""
+    replaced = () if overrides.keys().isdisjoint(RUN_LENGTHS) else RUN_LENGTHS
+    kept = {name: value for name, value in from_file.items() if name not in replaced}
+    return {**kept, **overrides}
 
 
 def config_text(settings: Settings) -> str:
-    sections = {k: v for k, v in asdict(settings).items() if k not in settings.idle_sections}
+    unused = settings.unused_sections
+    sections = {name: values for name, values in asdict(settings).items() if name not in unused}
     tree = {"version": CONFIG_VERSION, **sections}
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
@@ -106,15 +114,17 @@ class _TextLoader(yaml.BaseLoader):
         for key_node, value_node in node.value:
             key = str(self.construct_scalar(key_node)).strip().lower()
             if key in mapping:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"`{key}` is given twice", key_node.start_mark
-                )
+                problem = tr("`{key}` is given twice", key=key)
+                raise yaml.MarkedYAMLError(None, None, problem, key_node.start_mark)
             mapping[key] = self.construct_object(value_node, deep)
         return mapping
 
 
-def checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Text or Python values, turned into each setting's type and held to its bounds."""
+def parse_settings(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Converts each value to its setting's type, and checks its bounds. None is left out.
+
+    `origin` begins any error message, to say where the value came from.
+    """
     if unknown := [name for name in values if name not in SETTINGS]:
         raise StokerError(origin + no_such_settings(unknown, SETTINGS))
     result = {}
@@ -122,20 +132,24 @@ def checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
         if value is None:
             continue
         if name == "data.chat_template_kwargs" and isinstance(value, Mapping):
-            value = json.dumps({key: _typed(item) for key, item in value.items()}, default=str)
-        kind, many = kind_of(SETTINGS[name])
-        items = _items(value, kind) if many else [value]
+            value = json.dumps({key: _from_json(item) for key, item in value.items()}, default=str)
+        kind, is_list = value_type(SETTINGS[name])
+        items = _items(value, kind) if is_list else [value]
         try:
             parsed = [parse_value(item, kind, SETTINGS[name].metadata["bounds"]) for item in items]
             if name == "data.encoding":
                 _require_text_encoding(parsed[0])
         except ValueError as error:
-            raise StokerError(f"{origin}{name}: {error}.") from None
-        result[name] = parsed if many else parsed[0]
+            raise StokerError(
+                "{origin}{name}: {error}.", origin=origin, name=name, error=error
+            ) from None
+        if name == "model.arch":  # `models/` checks that there is such a family.
+            parsed = [parsed[0].strip().lower()]
+        result[name] = parsed if is_list else parsed[0]
     return result
 
 
-def _typed(value: object) -> object:
+def _from_json(value: object) -> object:
     """A YAML file's values arrive as text, and a template would take `"false"` for true."""
     with contextlib.suppress(ValueError):
         if isinstance(value, str):
@@ -143,21 +157,21 @@ def _typed(value: object) -> object:
     return value
 
 
-def checked_value(name: str, value: object, kind: Any, **bounds: float) -> Any:
+def parse_argument(name: str, value: object, kind: Any, **bounds: float) -> Any:
     """Converts and validates an argument that is not a setting."""
     try:
         return parse_value(value, kind, bounds)
     except ValueError as error:
-        raise StokerError(f"{name}: {error}.") from None
+        raise StokerError("{name}: {error}.", name=name, error=error) from None
 
 
 def _items(value: object, kind: Any) -> list[Any]:
-    """A list's values, also from one word such as `949,50,1`, `["a", "b"]` or `[]`."""
+    """Returns a list setting's items, which may come as one word such as `949,50,1` or `[]`."""
     items = list(value) if isinstance(value, list | tuple) else [value]
     if len(items) != 1 or not isinstance(word := items[0], str):
         return items
-    is_choice = "none" in typing.get_args(kind)
-    if word.strip() == "[]" or (kind is not str and not is_choice and word.lower() in ("", "none")):
+    none_means_empty = kind is not str and "none" not in typing.get_args(kind)
+    if word.strip() == "[]" or (none_means_empty and word.lower() in ("", "none")):
         return []
     if kind is not str:
         return [part.strip(" '\"") for part in word.strip("[]").split(",")]
@@ -170,22 +184,24 @@ def _require_text_encoding(name: str) -> None:
     try:
         "a".encode(name)
     except LookupError:
-        raise ValueError(f"{name!r} is not a text encoding, such as utf-8 or gb18030") from None
+        raise ValueError(
+            Message("{name!r} is not a text encoding, such as utf-8 or gb18030", name=name)
+        ) from None
 
 
-def kind_of(definition: Field[Any]) -> tuple[Any, bool]:
-    """The type of one value, and whether the setting takes several."""
+def value_type(definition: Field[Any]) -> tuple[Any, bool]:
+    """Returns the type of one value of a setting, and whether the setting is a list of them."""
     kind: Any = definition.type
     if type(None) in typing.get_args(kind):
         kind = typing.get_args(kind)[0]
-    many = typing.get_origin(kind) is list
-    return (typing.get_args(kind)[0] if many else kind), many
+    is_list = typing.get_origin(kind) is list
+    return (typing.get_args(kind)[0] if is_list else kind), is_list
 
 
-def parse_value(given: object, kind: Any, bounds: Mapping[str, float]) -> Any:
-    if not isinstance(given, str | numbers.Number | os.PathLike):
-        raise ValueError("expected a single value")
-    text = os.fsdecode(given) if isinstance(given, os.PathLike) else str(given)
+def parse_value(raw: object, kind: Any, bounds: Mapping[str, float]) -> Any:
+    if not isinstance(raw, str | numbers.Number | os.PathLike):
+        raise ValueError(Message("expected a single value"))
+    text = os.fsdecode(raw) if isinstance(raw, os.PathLike) else str(raw)
     if kind is str:
         return text
     if kind is bool:
@@ -197,45 +213,59 @@ def parse_value(given: object, kind: Any, bounds: Mapping[str, float]) -> Any:
     except ValueError:
         value = math.nan
     if not math.isfinite(value) or (kind is int and not value.is_integer()):
-        raise ValueError(f"expected a {'whole ' if kind is int else ''}number, not {text!r}")
+        if kind is int:
+            raise ValueError(Message("expected a whole number, not {text!r}", text=text))
+        raise ValueError(Message("expected a number, not {text!r}", text=text))
     for bound, limit in bounds.items():
-        if not _BOUNDS[bound](value, limit):
-            raise ValueError(f"must be {bound.replace('_', ' ')} {limit}, not {text}")
+        holds, complaint = _BOUNDS[bound]
+        if not holds(value, limit):
+            raise ValueError(Message(complaint.template, limit=limit, text=text))
     return int(text) if kind is int and text.isdecimal() else kind(value)
 
 
 def _choice(text: str, choices: Collection[str]) -> str:
-    if (word := text.strip().lower()) not in choices:
-        ours = FOREIGN_VALUES.get(word, "?")
-        hint = f". Stoker calls it {ours}" if ours.split()[0] in choices else ""
-        raise ValueError(f"expected one of {', '.join(choices)}, not {text!r}{hint}")
-    return word
+    word = text.strip().lower()
+    if word in choices:
+        return word
+    problem = Message(
+        "expected one of {choices}, not {text!r}", choices=", ".join(choices), text=text
+    )
+    our_name = FOREIGN_VALUES.get(word)
+    if our_name and our_name.split()[0] in choices:
+        problem = Message("{problem}. Stoker calls it {name}", problem=problem, name=our_name)
+    raise ValueError(problem)
 
 
 def no_such_settings(names: Sequence[str], known: Collection[str]) -> str:
     """Reports all unknown names at once, since a script from another trainer has many."""
-    return "\n".join(_no_such_setting(name, known) for name in names)
+    return Message("\n").join(_no_such_setting(name, known) for name in names)
 
 
 def _no_such_setting(name: str, known: Collection[str]) -> str:
     if keys := [other.split(".")[1] for other in known if other.startswith(f"{name}.")]:
-        return f"{name} is a section. Its settings are {', '.join(keys)}."
-    if advice := FOREIGN_SETTINGS.get(name.lstrip("-").split(".")[-1].replace("-", "_")):
-        return f"There is no setting {name}. {advice}"
-    same_key = [other for other in known if other.endswith("." + name.lstrip("-").split(".")[-1])]
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.85) or same_key
-    close = close or difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {' or '.join(close)}?" if close else "`--help all` lists them."
-    return f"There is no setting {name}. {hint}"
+        return Message(
+            "{name} is a section. Its settings are {keys}.", name=name, keys=", ".join(keys)
+        )
+    key = name.lstrip("-").split(".")[-1]
+    similar = (
+        difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+        or [other for other in known if other.endswith(f".{key}")]
+        or difflib.get_close_matches(name, known, n=1)
+    )
+    hint = Message("`--help all` lists them.")
+    if similar:
+        hint = Message("Did you mean {names}?", names=Message(" or ").join(similar))
+    hint = FOREIGN_SETTINGS.get(key.replace("-", "_"), hint)
+    return Message("There is no setting {name}. {hint}", name=name, hint=hint)
 
 
 def number(kind: type, **bounds: float) -> Callable[[Any], Any]:
-    """The type of a flag that is no setting, read and checked as settings are."""
+    """Returns an argparse `type` that reads and checks a number as settings are checked."""
 
     def parse(text: str) -> Any:
         try:
             return parse_value(text, kind, bounds)
         except ValueError as error:
-            raise argparse.ArgumentTypeError(error) from None
+            raise argparse.ArgumentTypeError(translated(message_of(error))) from None
 
     return parse

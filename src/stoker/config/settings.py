@@ -1,170 +1,235 @@
-"""Every setting, as one typed tree. Flags, YAML files and `config.yaml` all spell this tree."""
+"""Every setting, as one typed tree. Flags, YAML files and `config.yaml` all spell this tree.
 
+The docstring under each setting is its `--help`. Its Chinese is in `locale/zh/config.toml`.
+"""
+
+import ast
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-from stoker.model.families import FAMILIES
-from stoker.model.families.family import is_marked
-
-# The default of a setting that follows from others. `trainer.resolve` fills every one in before
-# anything is built, so the rest of the code sees the annotated type.
+# Marks a default that follows from the data, the model or other settings. Such a setting is None
+# until `recipe.resolve` fills it in, so the rest of the code sees the annotated type.
 DERIVED: Any = object()
 
 Section = TypeVar("Section")
+# These are three ways to give the length of a run.
 RUN_LENGTHS = ("train.steps", "train.tokens", "train.epochs")
+# These `parallel` settings split the model or a sequence. The remaining ranks are data-parallel.
+PARALLEL_AXES = ("pipeline", "context", "expert", "tensor")
 
 
-def setting(default: Any, meaning: str, **bounds: float) -> Any:
-    """`bounds` takes `at_least`, `above`, `at_most` and `below`."""
-    metadata = {"help": meaning, "bounds": bounds, "derived": default is DERIVED}
+def setting(default: Any, **bounds: float) -> Any:
+    """Declares a setting. `bounds` takes `at_least`, `above`, `at_most` and `below`."""
+    metadata = {"bounds": bounds, "derived": default is DERIVED}
     return field(default=None if default is DERIVED else default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    path: list[str] | None = setting(
-        None, "Files, folders, globs, data sets of the hub, or prefixes of prepared stores."
-    )
-    weights: list[float] | None = setting(None, "Weight of each path in a mixture.", above=0)
-    eval_path: list[str] | None = setting(None, "Validation files, in place of a held-out part.")
-    split: list[float] | None = setting(
-        None, "Megatron's split: train, validation and test parts, in file order.", at_least=0
-    )
-    split_rounding: Literal["cumulative", "separate"] = setting(
-        "cumulative", "How data.split rounds: as Megatron does today, or as it did of old."
-    )
-    format: Literal["text", "pairs", "chat"] = setting(
-        DERIVED, "Plain text; source, separator and target; or turns in the chat template."
-    )
-    text: str = setting("text", "The column that holds the text, or a template of columns.")
-    source: str | None = setting(
-        None, "The column that the model is given, or a template such as '{context}\\n{question}'."
-    )
-    target: str | None = setting(None, "The column that the model learns to write.")
-    rejected: str | None = setting(
-        None, "Of preference pairs, the column of the worse answer; data.target has the better."
-    )
-    separator: str = setting(DERIVED, "What stands between source and target; a line break.")
-    chat_template: str | None = setting(
-        None, "A chat template in place of the model's: a Jinja file, or a model that has one."
-    )
-    chat_template_kwargs: str | None = setting(
-        None, """Variables for the chat template, such as '{"enable_thinking": false}'."""
-    )
-    too_long: Literal["cut_middle", "cut_end", "cut_start", "drop", "stop"] = setting(
-        "cut_middle", "For a row over train.seq_len: where to cut its longest text; or drop, stop."
-    )
-    pack: bool = setting(True, "Join examples into one row, where they cannot see each other.")
-    encoding: str = setting("utf-8", "Encoding of the files, such as gb18030.")
+    """Which data to read, and how its rows become sequences of tokens."""
+
+    path: list[str] | None = setting(None)
+    """The data to read: files, folders, globs, Hugging Face data sets, or prefixes of token stores
+    that `stoker prepare` wrote."""
+    weights: list[float] | None = setting(None, above=0)
+    """Mix the paths of data.path in these proportions, one number for each path."""
+    eval_path: list[str] | None = setting(None)
+    """Use these files as the validation set. By default a small part of data.path is held out."""
+    split: list[float] | None = setting(None, at_least=0)
+    """Split the documents in file order into training, validation and test shares, as Megatron's
+    --split does. An example is 969,30,1."""
+    split_rounding: Literal["cumulative", "separate"] = setting("cumulative")
+    """How data.split rounds its shares to whole documents. `cumulative` matches current Megatron,
+    and `separate` its versions 1 and 2."""
+    format: Literal["text", "pairs", "chat"] = setting(DERIVED)
+    """How a row becomes tokens: as plain `text`, as `pairs` of a prompt and an answer, or through
+    the `chat` template. By default the columns and the model decide."""
+    text: str = setting("text")
+    """The column that holds the text, or a template of several columns such as
+    '{title}\\n{body}'."""
+    source: str | None = setting(None)
+    """The column that holds the prompt, or a template such as '{context}\\n{question}'. By default
+    it is found by its name."""
+    target: str | None = setting(None)
+    """The column that holds the answer that the model learns to write. By default it is found by
+    its name."""
+    rejected: str | None = setting(None)
+    """In preference pairs, the column that holds the worse answer. data.target names the better
+    one."""
+    separator: str = setting(DERIVED)
+    """The text between prompt and answer when data.format is `pairs`. The default is usually a line
+    break."""
+    chat_template: str | None = setting(None)
+    """Use this chat template instead of the model's own. Give a Jinja file, or a model that has a
+    template."""
+    chat_template_kwargs: str | None = setting(None)
+    """Variables for the chat template, as JSON such as '{"enable_thinking": false}'."""
+    too_long: Literal["cut_middle", "cut_end", "cut_start", "drop", "stop"] = setting("cut_middle")
+    """What to do with an example longer than train.seq_len: truncate the middle, end or start of
+    its longest text, drop it, or stop with an error."""
+    pack: bool = setting(True)
+    """Pack several examples into one sequence to save padding. They cannot attend to each other."""
+    encoding: str = setting("utf-8")
+    """The text encoding of the input files, such as gb18030."""
     file_format: (
         Literal["jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "txt"] | None
-    ) = setting(None, "Format of the files, where their names do not tell it.")
-    parse_special_tokens: bool = setting(
-        False, "Read special tokens' spellings as tokens, for text that is already templated."
-    )
-    reader_version: int = setting(
-        3, "How files become tokens. A stored run keeps its own: 1 or 2.", at_least=1, at_most=3
-    )
-    skip_broken: bool = setting(False, "Skip and count lines that cannot be read.")
-    cache: str | None = setting(None, "Folder for tokenised text; stoker-cache beside --out.")
-    isolate_documents: bool = setting(False, "Keep packed documents from seeing each other.")
-    reset_positions: bool = setting(DERIVED, "Restart positions at each document.")
-    mask_after_end: bool = setting(False, "No loss on the guess that follows an end token.")
+    ) = setting(None)
+    """The format of the data files. By default their extensions decide."""
+    parse_special_tokens: bool = setting(False)
+    """Read text such as <|im_end|> as that special token. Use it for text that a chat template has
+    already formatted."""
+    reader_version: int = setting(3, at_least=1, at_most=3)
+    """The version of the rules that turn files into tokens. Leave it alone: it lets a run from an
+    older release resume with the same tokens."""
+    skip_broken: bool = setting(False)
+    """Skip and count lines that cannot be parsed, instead of stopping with an error."""
+    cache: str | None = setting(None)
+    """The folder that caches tokenised data. The default is stoker-cache, beside --out."""
+    isolate_documents: bool = setting(False)
+    """In pretraining, keep the documents in one sequence from attending to each other."""
+    reset_positions: bool = setting(DERIVED)
+    """Restart position ids at 0 for each document in a sequence. The default follows
+    data.isolate_documents."""
+    mask_after_end: bool = setting(False)
+    """Leave the token that follows an end-of-document token out of the loss."""
 
 
 @dataclass(frozen=True)
 class TokenizerSettings:
-    path: str | None = setting(None, "A tokenizer.json, folder, hub name or PanGu prefix.")
-    merges: str | None = setting(None, "GPT-2's merges file; the path is then its vocab.json.")
-    vocab_size: int | None = setting(
-        None, "Size of the byte-level BPE to train.", at_least=257, at_most=1 << 21
-    )
-    add_tokens: list[str] | None = setting(None, "New tokens. The embedding grows to hold them.")
-    start_token: str | None = setting(None, "The start token.")
-    end_token: str | None = setting(None, "The token that ends each document.")
-    add_start: bool | None = setting(
-        None, "Begin each document and prompt with the start token; by default if it already does."
-    )
+    """Which tokenizer to use, or how to train one."""
 
-
-if TYPE_CHECKING:
-    Arch = str
-else:
-    Arch = Literal[tuple(FAMILIES)]
+    path: str | None = setting(None)
+    """The tokenizer to use: a tokenizer.json, a folder, a Hugging Face name or a PanGu vocabulary's
+    prefix. By default it is the base model's, or a new one is trained."""
+    merges: str | None = setting(None)
+    """The merges file of a GPT-2 tokenizer. Give its vocab.json as tokenizer.path."""
+    vocab_size: int | None = setting(None, at_least=257, at_most=1 << 21)
+    """The vocabulary size of the byte-level BPE tokenizer to train. By default the model or the
+    size of the corpus decides."""
+    add_tokens: list[str] | None = setting(None)
+    """Add these tokens to the vocabulary. The embedding grows to hold them."""
+    start_token: str | None = setting(None)
+    """The beginning-of-sequence (BOS) token. The default is the tokenizer's own."""
+    end_token: str | None = setting(None)
+    """The token that ends each document (EOS). The default is the tokenizer's own."""
+    add_start: bool | None = setting(None)
+    """Begin each document and prompt with the start token. By default this is done if the tokenizer
+    itself does it."""
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    preset: str = setting(DERIVED, "A named shape, such as tiny, small, base or gpt2-124m.")
-    init_from: str | None = setting(None, "Start from a run, a model folder or a hub name.")
-    arch: Arch = setting(DERIVED, "The family that supplies the settings below.")
-    layers: int = setting(DERIVED, "Number of blocks.", at_least=1, at_most=1024)
-    width: int = setting(DERIVED, "Width of the residual stream.", at_least=2, at_most=65536)
-    heads: int = setting(DERIVED, "Query heads.", at_least=1, at_most=65536)
-    kv_heads: int = setting(DERIVED, "Key/value heads.", at_least=1)
-    head_size: int = setting(DERIVED, "Width of one head.", at_least=1)
-    ffn_width: int = setting(DERIVED, "Inner width of the MLP, or of each expert.", at_least=1)
-    experts: int | None = setting(
-        None, "Make each MLP a mixture of so many experts.", at_least=0, at_most=4096
-    )
-    active_experts: int | None = setting(None, "Experts that each token goes to; 2.", at_least=1)
-    normalize_routing: bool | None = setting(
-        None, "A token's weights of its experts sum to 1; true unless it has only one."
-    )
-    vocab_size: int = setting(DERIVED, "Embedding rows; follows the tokenizer.", at_least=2)
-    vocab_multiple: int = setting(1, "Pad the embedding to a multiple of this.", at_least=1)
-    context: int = setting(DERIVED, "Longest sequence; follows train.seq_len.", at_least=1)
-    norm: Literal["rms", "layer"] = setting(DERIVED, "RMSNorm or LayerNorm.")
-    norm_eps: float = setting(DERIVED, "Epsilon of the norms.", above=0)
-    activation: Literal["swiglu", "geglu", "gelu", "gelu_tanh"] = setting(
-        DERIVED, "Form of the MLP."
-    )
-    positions: Literal["rope", "learned"] = setting(DERIVED, "RoPE or a learned table.")
-    rope_base: float = setting(10_000.0, "Base of the RoPE frequencies.", above=1)
+    """The model's architecture and size, or the base model to start from."""
+
+    preset: str = setting(DERIVED)
+    """A named model size, such as tiny (the default), small, base or gpt2-124m. Other model
+    settings override it."""
+    init_from: str | None = setting(None)
+    """Start from the weights of this base model: a run, a model folder or a Hugging Face name."""
+    arch: str = setting(DERIVED)
+    """The model family, such as qwen3 (the default), llama or gpt2. It sets the defaults for norms,
+    activation, positions and biases."""
+    layers: int = setting(DERIVED, at_least=1, at_most=1024)
+    """The number of transformer blocks. The default comes from model.preset."""
+    width: int = setting(DERIVED, at_least=2, at_most=65536)
+    """The hidden size of the model. The default comes from model.preset."""
+    heads: int = setting(DERIVED, at_least=1, at_most=65536)
+    """The number of attention (query) heads. A new model gets about width / 64, and at least 4."""
+    kv_heads: int = setting(DERIVED, at_least=1)
+    """The number of key/value heads. Fewer than model.heads, the default, gives grouped-query
+    attention."""
+    head_size: int = setting(DERIVED, at_least=1)
+    """The dimension of each attention head. The default is width / heads."""
+    ffn_width: int = setting(DERIVED, at_least=1)
+    """The inner size of the MLP, or of each expert. The default is about 8/3 of the width if gated
+    (shared among active experts), else 4 times the width."""
+    experts: int | None = setting(None, at_least=0, at_most=4096)
+    """Make each MLP a mixture of experts (MoE) with this many experts."""
+    active_experts: int | None = setting(None, at_least=1)
+    """The number of experts that each token is routed to in an MoE. The default is 2."""
+    normalize_routing: bool | None = setting(None)
+    """Make the router weights of each token's experts sum to 1. This is the default with more than
+    one active expert."""
+    vocab_size: int = setting(DERIVED, at_least=2)
+    """The number of rows in the embedding. The default is the tokenizer's size."""
+    vocab_multiple: int = setting(1, at_least=1)
+    """Pad the number of embedding rows to a multiple of this."""
+    context: int = setting(DERIVED, at_least=1)
+    """The longest sequence that the model supports, in tokens. The default follows train.seq_len
+    and the preset."""
+    norm: Literal["rms", "layer"] = setting(DERIVED)
+    """Use RMSNorm or LayerNorm. The default comes from model.arch."""
+    norm_eps: float = setting(DERIVED, above=0)
+    """The epsilon of the norm layers. The default comes from model.arch."""
+    activation: Literal["swiglu", "geglu", "gelu", "gelu_tanh"] = setting(DERIVED)
+    """The MLP's activation; swiglu and geglu are gated. The default comes from model.arch."""
+    positions: Literal["rope", "learned"] = setting(DERIVED)
+    """Use rotary (RoPE) or learned position embeddings. The default comes from model.arch."""
+    rope_base: float = setting(10_000.0, above=1)
+    """The base of the RoPE frequencies (rope_theta)."""
     rope_scaling: Literal["none", "linear", "dynamic", "llama3", "yarn", "longrope"] = setting(
-        "none", "How RoPE is stretched over a longer context."
+        "none"
     )
-    rope_factor: float = setting(1.0, "How far it is stretched.", at_least=1)
-    rope_context: int | None = setting(None, "The context before stretching.", at_least=1)
-    rope_slow_turns: float = setting(1.0, "Turns in it below which a pair is stretched.", above=0)
-    rope_fast_turns: float | None = setting(
-        None, "Turns above which a pair is left alone.", above=0
-    )
-    rope_short_factors: list[float] | None = setting(
-        None, "longrope: each pair's stretch within rope_context.", above=0
-    )
-    rope_long_factors: list[float] | None = setting(None, "The same, beyond it.", above=0)
-    rope_fraction: float | None = setting(
-        None, "The part of each head that RoPE turns; all of it.", above=0, at_most=1
-    )
-    no_rope_every: int | None = setting(None, "Every nth block has no positions.", at_least=0)
-    no_rope_layers: list[int] | None = setting(None, "Nor have these, counting from 0.", at_least=0)
-    sliding_window: int | None = setting(None, "Attend to only so many latest tokens.", at_least=0)
-    full_attention_every: int | None = setting(None, "Every nth block has no window.", at_least=0)
-    full_attention_layers: list[int] | None = setting(
-        None, "Nor have these, counting from 0.", at_least=0
-    )
-    window_rope_base: float | None = setting(
-        None, "Blocks with a window have this RoPE base, and no stretch.", above=1
-    )
-    query_scale_size: int | None = setting(
-        None, "Attention's logits are divided by its root; the head size.", at_least=1
-    )
-    post_norms: bool | None = setting(None, "Normalise each branch's output too, as Gemma does.")
-    scale_embedding: bool | None = setting(None, "Multiply embeddings by the width's root.")
-    qk_norm: bool = setting(DERIVED, "Normalise queries and keys.")
-    qkv_bias: bool = setting(DERIVED, "Biases on query, key and value.")
-    output_bias: bool = setting(DERIVED, "A bias on the attention output.")
-    mlp_bias: bool = setting(DERIVED, "Biases in the MLP.")
-    tied: bool = setting(DERIVED, "Use the embedding as the head.")
-    query_layer: bool = setting(DERIVED, "Add PanGu-α's query layer after the blocks.")
-    dropout: float = setting(0.0, "Dropout on embeddings and branches.", at_least=0, below=1)
-    attention_dropout: float = setting(DERIVED, "Dropout on attention.", at_least=0, below=1)
-    init_std: float | None = setting(None, "Initialise as GPT-2 does, at this scale.", above=0)
+    """The method that scales RoPE to a longer context than the model first had."""
+    rope_factor: float = setting(1.0, at_least=1)
+    """The factor by which model.rope_scaling extends the context."""
+    rope_context: int | None = setting(None, at_least=1)
+    """The context length before RoPE scaling, in tokens. The default follows from model.context and
+    model.rope_factor."""
+    rope_slow_turns: float = setting(1.0, above=0)
+    """RoPE frequencies with fewer rotations than this over the original context are fully scaled.
+    It is YaRN's beta_slow and Llama 3's low_freq_factor."""
+    rope_fast_turns: float | None = setting(None, above=0)
+    """RoPE frequencies with more rotations than this over the original context are not scaled. It
+    is YaRN's beta_fast (32) and Llama 3's high_freq_factor (4)."""
+    rope_short_factors: list[float] | None = setting(None, above=0)
+    """LongRoPE's factor for each frequency, used for sequences within model.rope_context."""
+    rope_long_factors: list[float] | None = setting(None, above=0)
+    """LongRoPE's factor for each frequency, used for sequences beyond model.rope_context."""
+    rope_fraction: float | None = setting(None, above=0, at_most=1)
+    """The fraction of each head's dimensions that RoPE rotates. The default is all of them."""
+    no_rope_every: int | None = setting(None, at_least=0)
+    """Leave RoPE out of every nth block (NoPE), as SmolLM3 does."""
+    no_rope_layers: list[int] | None = setting(None, at_least=0)
+    """Leave RoPE out of these blocks, counted from 0."""
+    sliding_window: int | None = setting(None, at_least=0)
+    """Let each token attend only to this many of the latest tokens."""
+    full_attention_every: int | None = setting(None, at_least=0)
+    """Give every nth block full attention instead of the sliding window."""
+    full_attention_layers: list[int] | None = setting(None, at_least=0)
+    """Give these blocks, counted from 0, full attention instead of the sliding window."""
+    window_rope_base: float | None = setting(None, above=1)
+    """Give the sliding-window blocks this RoPE base and no RoPE scaling, as Gemma 3 does."""
+    query_scale_size: int | None = setting(None, at_least=1)
+    """Divide attention logits by the square root of this. The default is the head size."""
+    post_norms: bool | None = setting(None)
+    """Also normalise the outputs of attention and the MLP, as Gemma does."""
+    scale_embedding: bool | None = setting(None)
+    """Multiply the token embeddings by the square root of the width, as Gemma does."""
+    qk_norm: bool = setting(DERIVED)
+    """Normalise queries and keys (QK-norm). The default comes from model.arch."""
+    qkv_bias: bool = setting(DERIVED)
+    """Give the query, key and value projections a bias. The default comes from model.arch."""
+    output_bias: bool = setting(DERIVED)
+    """Give attention's output projection a bias. The default comes from model.arch."""
+    mlp_bias: bool = setting(DERIVED)
+    """Give the MLP's projections a bias. The default comes from model.arch."""
+    tied: bool = setting(DERIVED)
+    """Tie the LM head's weights to the embedding. The default comes from model.arch."""
+    query_layer: bool = setting(DERIVED)
+    """Add PanGu-α's query layer after the last block. The default comes from model.arch."""
+    dropout: float = setting(0.0, at_least=0, below=1)
+    """The dropout probability on embeddings and on the outputs of attention and the MLP."""
+    attention_dropout: float = setting(DERIVED, at_least=0, below=1)
+    """The dropout probability on attention weights. The default is model.dropout."""
+    init_std: float | None = setting(None, above=0)
+    """Initialise weights as GPT-2 does, with this standard deviation, instead of Stoker's way."""
 
     @property
-    def has_position_table(self) -> bool:
+    def has_learned_positions(self) -> bool:
         return self.positions == "learned" or self.query_layer
 
     @property
@@ -173,14 +238,16 @@ class ModelSettings:
 
     @property
     def rope_size(self) -> int:
+        """The number of dimensions in each head that RoPE rotates."""
         return int(self.head_size * (self.rope_fraction or 1))
 
     def window_of(self, layer: int) -> int | None:
-        is_full = is_marked(layer, self.full_attention_every, self.full_attention_layers)
+        """Returns the layer's sliding window, or None if it has full attention."""
+        is_full = is_selected_layer(layer, self.full_attention_every, self.full_attention_layers)
         return None if is_full else self.sliding_window or None
 
     def has_rope(self, layer: int) -> bool:
-        return not is_marked(layer, self.no_rope_every, self.no_rope_layers)
+        return not is_selected_layer(layer, self.no_rope_every, self.no_rope_layers)
 
 
 Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
@@ -188,22 +255,21 @@ Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
 @dataclass(frozen=True)
 class LoraSettings:
-    rank: int = setting(
-        0, "Train adapters of this rank, and freeze the model.", at_least=0, at_most=4096
-    )
-    alpha: float | None = setting(
-        None, "Adapters are scaled by alpha / rank; twice the rank.", above=0
-    )
-    dropout: float = setting(0.0, "Dropout on the adapters' inputs.", at_least=0, below=1)
-    targets: list[Projection] | None = setting(None, "The matrices to adapt; by default all.")
-    quantize: Literal["none", "nf4"] = setting(
-        "none", "nf4 is QLoRA: the blocks' frozen matrices take 4 bits a weight."
-    )
-    token_ids: list[int] | None = setting(
-        None,
-        "Rows of embedding and head that train too; new tokens, and those the base never learned.",
-        at_least=0,
-    )
+    """Fine-tuning with low-rank adapters (LoRA and QLoRA)."""
+
+    rank: int = setting(0, at_least=0, at_most=4096)
+    """Freeze the model and train LoRA adapters of this rank. 0 trains all weights."""
+    alpha: float | None = setting(None, above=0)
+    """Scale the adapters' output by alpha / rank. The default is twice the rank."""
+    dropout: float = setting(0.0, at_least=0, below=1)
+    """The dropout probability on the adapters' inputs."""
+    targets: list[Projection] | None = setting(None)
+    """The projections that get an adapter. The default is all of them."""
+    quantize: Literal["none", "nf4"] = setting("none")
+    """With nf4, store the blocks' frozen weights in 4 bits to save memory (QLoRA)."""
+    token_ids: list[int] | None = setting(None, at_least=0)
+    """Also train these tokens' rows of the embedding and LM head. The default is added tokens and
+    those that the base model never learned."""
 
     @property
     def scale(self) -> float:
@@ -212,199 +278,321 @@ class LoraSettings:
 
 @dataclass(frozen=True)
 class DpoSettings:
-    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = setting(
-        "sigmoid", "sigmoid is DPO itself. simpo and orpo need no reference model."
-    )
-    beta: float = setting(DERIVED, "Scale of the rewards: 0.1, or for simpo 2.", above=0)
-    gamma: float = setting(0.5, "The margin that simpo aims at.", at_least=0)
-    sft_weight: float = setting(
-        DERIVED, "Weight of an SFT loss on the chosen answers: 0, or for orpo 1.", at_least=0
-    )
+    """Training on preference pairs, with `stoker dpo`."""
+
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = setting("sigmoid")
+    """The preference loss. sigmoid is standard DPO; simpo and orpo need no reference model."""
+    beta: float = setting(DERIVED, above=0)
+    """The scale of the implicit rewards. In DPO a higher one stays closer to the reference model.
+    The default is 0.1, or 2 for simpo."""
+    gamma: float = setting(0.5, at_least=0)
+    """The reward margin between chosen and rejected answers that simpo aims for."""
+    sft_weight: float = setting(DERIVED, at_least=0)
+    """Add a supervised (SFT) loss on the chosen answers with this weight. The default is 0, or 1
+    for orpo."""
 
 
 @dataclass(frozen=True)
 class GrpoSettings:
-    reward: list[str] | None = setting(
-        None, "Each is exact_match, final_number, regex:PATTERN or FILE.py:FUNCTION."
-    )
-    reward_weights: list[float] | None = setting(None, "Weight of each reward; by default 1.")
-    group_size: int = setting(8, "Answers sampled for each prompt.", at_least=2, at_most=4096)
-    max_new_tokens: int = setting(
-        DERIVED, "Most tokens in an answer: 256, or half of train.seq_len.", at_least=1
-    )
-    temperature: float = setting(1.0, "Temperature of the sampling.", above=0)
-    beta: float = setting(0.0, "Weight of the KL divergence from the first model.", at_least=0)
-    iterations: int = setting(1, "Steps that learn from one batch of samples.", at_least=1)
-    clip: float = setting(0.2, "How far a token's probability ratio may go from 1.", above=0)
-    clip_high: float = setting(DERIVED, "The same, upwards; DAPO has 0.28.", above=0)
+    """Reinforcement learning from rewards, with `stoker grpo`."""
+
+    reward: list[str] | None = setting(None)
+    """The reward functions that score answers. Each is exact_match, final_number, regex:PATTERN or
+    FILE.py:FUNCTION."""
+    reward_weights: list[float] | None = setting(None)
+    """The weight of each function in grpo.reward. The default is 1 for each."""
+    group_size: int = setting(8, at_least=2, at_most=4096)
+    """The number of answers sampled for each prompt."""
+    max_new_tokens: int = setting(DERIVED, at_least=1)
+    """The maximum length of a sampled answer, in tokens. The default is 256, or half of
+    train.seq_len if that is less."""
+    temperature: float = setting(1.0, above=0)
+    """The temperature at which answers are sampled."""
+    beta: float = setting(0.0, at_least=0)
+    """The weight of the KL penalty that keeps the model near the base model."""
+    iterations: int = setting(1, at_least=1)
+    """The number of optimizer steps taken on each batch of sampled answers."""
+    clip: float = setting(0.2, above=0)
+    """Clip each token's probability ratio, new policy to old, at 1 minus this (PPO's epsilon)."""
+    clip_high: float = setting(DERIVED, above=0)
+    """Clip each token's probability ratio at 1 plus this. The default is grpo.clip; DAPO uses
+    0.28."""
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    objective: str = setting(DERIVED, "pretrain, sft, dpo or grpo; by the verb and the data.")
-    steps: int = setting(DERIVED, "Length of the run in steps.", at_least=1)
-    tokens: int | None = setting(None, "Length of the run in tokens.", at_least=1)
-    epochs: float | None = setting(None, "Length of the run in passes over the data.", above=0)
-    seq_len: int = setting(
-        DERIVED, "Tokens in a sequence, or most in an example.", at_least=2, at_most=1 << 24
-    )
-    batch_size: int = setting(
-        DERIVED,
-        "Sequences, examples, pairs or sampled answers a step, in all.",
-        at_least=1,
-        at_most=1 << 20,
-    )
-    micro_batch_size: int = setting(DERIVED, "Most sequences on a device at once.", at_least=1)
-    seed: int = setting(0, "Seed of the weights, the data order and dropout.", at_least=0)
-    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "Where to compute.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "Precision of the computation. Weights always stay in fp32."
-    )
-    cpu_bf16: bool = setting(DERIVED, "auto means bf16 on a CPU that has it; from width 128.")
-    balance_weight: float | None = setting(
-        None, "Weight of a mixture's balancing loss: 0.01; in SFT 0.001; on rewards 0.", at_least=0
-    )
-    fp8: bool = setting(False, "Multiply the blocks' matrices in fp8, through torchao.")
-    fast_path: bool = setting(True, "Use fast kernels and the compiler; false: plain PyTorch.")
-    compile: Literal["auto", "always", "never"] = setting("auto", "Compile blocks; auto: on CUDA.")
-    fuse_projections: bool = setting(False, "One product for q, k and v, and one for gate and up.")
-    cuda_graphs: bool = setting(False, "Replay the compiled blocks as CUDA graphs.")
-    activation_checkpointing: bool = setting(False, "Recompute blocks to save memory.")
+    """The run's length, batch size, device and speed."""
+
+    objective: str = setting(DERIVED)
+    """The kind of training: pretrain, sft, dpo or grpo. By default the command and the data
+    decide."""
+    steps: int = setting(DERIVED, at_least=1)
+    """The length of the run in optimizer steps. By default the sizes of the data and the model
+    decide."""
+    tokens: int | None = setting(None, at_least=1)
+    """The length of the run in tokens, as an alternative to train.steps."""
+    epochs: float | None = setting(None, above=0)
+    """The length of the run in epochs, as an alternative to train.steps."""
+    seq_len: int = setting(DERIVED, at_least=2, at_most=1 << 24)
+    """The number of tokens in a training sequence, or the most in one example. The default follows
+    the model's context length."""
+    batch_size: int = setting(DERIVED, at_least=1, at_most=1 << 20)
+    """The global batch size: the sequences, examples, pairs or sampled answers in one step, over
+    all devices. By default the data and the model decide."""
+    micro_batch_size: int = setting(DERIVED, at_least=1)
+    """The most sequences that a device processes at once; gradient accumulation makes up the batch.
+    The default is chosen to fit in memory."""
+    seed: int = setting(0, at_least=0)
+    """The random seed for initial weights, data order and dropout."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto")
+    """The device to compute on. auto takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto")
+    """The precision to compute in. auto takes bf16 where it is fast. Trained weights stay in
+    fp32."""
+    cpu_bf16: bool = setting(DERIVED)
+    """Let train.precision auto choose bf16 on a CPU that supports it. This is the default for all
+    but very narrow models."""
+    balance_weight: float | None = setting(None, at_least=0)
+    """The weight of an MoE's load-balancing loss. The default is 0.01 in pretraining, 0.001 in SFT,
+    and 0 in DPO and GRPO."""
+    fp8: bool = setting(False)
+    """Run the blocks' matrix multiplications in fp8. It needs torchao."""
+    fast_path: bool = setting(True)
+    """Use optimised kernels and torch.compile. Set it to false to run plain PyTorch."""
+    compile: Literal["auto", "always", "never"] = setting("auto")
+    """Compile the blocks with torch.compile. auto does so when training on CUDA."""
+    fuse_projections: bool = setting(False)
+    """Compute query, key and value in one matrix multiplication, and gate and up in another."""
+    cuda_graphs: bool = setting(False)
+    """Replay the compiled blocks as CUDA graphs, to save kernel launches."""
+    activation_checkpointing: bool = setting(False)
+    """Save memory by recomputing activations in the backward pass (gradient checkpointing). QLoRA
+    turns it on."""
 
 
 @dataclass(frozen=True)
 class OptimSettings:
-    name: Literal["muon", "adamw"] = setting(DERIVED, "Optimizer of the blocks' matrices.")
-    lr: float = setting(DERIVED, "Peak rate of the blocks' matrices.", at_least=0)
-    embedding_lr: float = setting(DERIVED, "Peak rate of the embeddings.", at_least=0)
-    head_lr: float = setting(DERIVED, "Peak rate of the head, tied or not.", at_least=0)
-    vector_lr: float = setting(DERIVED, "Peak rate of gains and biases.", at_least=0)
-    weight_decay: float = setting(DERIVED, "Decoupled decay of matrices.", at_least=0)
-    beta1: float = setting(DERIVED, "AdamW's first beta.", at_least=0, below=1)
-    beta2: float = setting(DERIVED, "AdamW's second beta.", at_least=0, below=1)
-    eps: float = setting(1e-10, "AdamW's epsilon.", above=0)
-    clip: float = setting(1.0, "Largest global gradient norm; 0 turns clipping off.", at_least=0)
+    """The optimizer and its learning rates."""
+
+    name: Literal["muon", "adamw"] = setting(DERIVED)
+    """The optimizer. muon trains the blocks' matrices with Muon and the rest with AdamW. The
+    default is muon from scratch, and usually adamw for a pretrained model."""
+    lr: float = setting(DERIVED, at_least=0)
+    """The peak learning rate of the blocks' matrices; the other learning rates follow from it. The
+    default depends on the optimizer, the objective and the model's width."""
+    embedding_lr: float = setting(DERIVED, at_least=0)
+    """The peak learning rate of the embeddings. The default follows from optim.lr."""
+    head_lr: float = setting(DERIVED, at_least=0)
+    """The peak learning rate of the LM head, and of an embedding that is tied to it. The default
+    follows from optim.lr."""
+    vector_lr: float = setting(DERIVED, at_least=0)
+    """The peak learning rate of norm weights and biases. The default follows from optim.lr."""
+    weight_decay: float = setting(DERIVED, at_least=0)
+    """The decoupled weight decay of matrices. The default depends on the optimizer, and is 0 for
+    LoRA, pairs and chats."""
+    beta1: float = setting(DERIVED, at_least=0, below=1)
+    """AdamW's beta1, the decay of its gradient average. The default depends on optim.name."""
+    beta2: float = setting(DERIVED, at_least=0, below=1)
+    """AdamW's beta2, the decay of its squared-gradient average. The default depends on
+    optim.name."""
+    eps: float = setting(1e-10, above=0)
+    """The epsilon in AdamW's denominator."""
+    clip: float = setting(1.0, at_least=0)
+    """Clip the global gradient norm to this. 0 turns clipping off."""
 
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    name: Literal["linear", "cosine", "inverse_sqrt", "noam", "constant"] = setting(
-        "linear", "What follows the warm-up."
-    )
-    warmup: float = setting(
-        DERIVED, "Steps of linear warm-up; below 1, a fraction of the run.", at_least=0
-    )
-    warmup_unit: Literal["auto", "steps"] = setting("auto", "steps: also below 1, it is steps.")
-    decay_steps: int | None = setting(None, "Where the decay ends; the last step.", at_least=1)
-    formula: Literal["stoker", "megatron", "megatron-1.1"] = setting(
-        "stoker", "Whose version of the curve to follow."
-    )
-    tail: float = setting(
-        0.65, "Fraction of the run that `linear` decays over.", above=0, at_most=1
-    )
-    floor: float = setting(
-        DERIVED, "Lowest rate, as a fraction of the peak.", at_least=0, at_most=1
-    )
+    """How the learning rate changes over the run."""
+
+    name: Literal["linear", "cosine", "inverse_sqrt", "noam", "constant"] = setting("linear")
+    """How the learning rate decays after warm-up. linear holds the peak, then decays over the last
+    schedule.tail of the run."""
+    warmup: float = setting(DERIVED, at_least=0)
+    """The number of steps of learning rate warm-up; a value below 1 is a fraction of the run. The
+    default is a few percent of the run."""
+    warmup_unit: Literal["auto", "steps"] = setting("auto")
+    """With `steps`, schedule.warmup counts steps even when it is below 1, as Megatron's may be."""
+    decay_steps: int | None = setting(None, at_least=1)
+    """The step at which the learning rate stops decaying. The default is the last step."""
+    formula: Literal["stoker", "megatron", "megatron-1.1"] = setting("stoker")
+    """Whose formula for the schedule to use. Megatron's reproduce its learning rates exactly."""
+    tail: float = setting(0.65, above=0, at_most=1)
+    """The fraction of the run, at its end, over which the linear schedule decays."""
+    floor: float = setting(DERIVED, at_least=0, at_most=1)
+    """The final learning rate, as a fraction of the peak. The default is 0.1 for cosine, else 0."""
 
 
 @dataclass(frozen=True)
 class LossScaleSettings:
-    initial: float = setting(2.0**16, "First loss scale under fp16.", above=0)
-    dynamic: bool = setting(True, "Halve the scale on overflow, and double it when all is well.")
-    window: int = setting(1000, "Clean steps before the scale doubles.", at_least=1)
-    hysteresis: int = setting(1, "Overflows before the scale halves.", at_least=1)
-    minimum: float = setting(1.0, "Lowest scale.", above=0)
+    """Loss scaling, which keeps small gradients from underflowing in fp16."""
+
+    initial: float = setting(2.0**16, above=0)
+    """The loss scale at the start of fp16 training."""
+    dynamic: bool = setting(True)
+    """Halve the loss scale when gradients overflow, and double it after a stretch without
+    overflow."""
+    window: int = setting(1000, at_least=1)
+    """Double the loss scale after this many steps without overflow."""
+    hysteresis: int = setting(1, at_least=1)
+    """Halve the loss scale only after this many overflows."""
+    minimum: float = setting(1.0, above=0)
+    """Never lower the loss scale below this."""
 
 
 @dataclass(frozen=True)
 class ParallelSettings:
-    tensor: int = setting(1, "Ranks that share each matrix product.", at_least=1)
-    context: int = setting(1, "Ranks that share each sequence.", at_least=1)
-    pipeline: int = setting(1, "Stages, each with some of the blocks.", at_least=1)
-    expert: int = setting(1, "Data-parallel ranks that share out a mixture's experts.", at_least=1)
-    shard: bool = setting(False, "Shard weights and optimizer state over the other ranks (FSDP2).")
-    shard_size: int = setting(
-        0,
-        "Shard within groups of so many ranks, such as a node's, and replicate across.",
-        at_least=0,
-    )
-    offload: bool = setting(False, "Keep the optimizer's state in the host's memory.")
-    backend: Literal["auto", "nccl", "gloo"] = setting("auto", "auto: NCCL on CUDA, else gloo.")
-    timeout: float = setting(1800.0, "Seconds that ranks wait for one that hangs.", at_least=1)
+    """How the work is divided among several processes (ranks)."""
+
+    tensor: int = setting(1, at_least=1)
+    """The tensor-parallel size: the number of ranks that split each weight matrix."""
+    context: int = setting(1, at_least=1)
+    """The context-parallel size: the number of ranks that split each sequence."""
+    pipeline: int = setting(1, at_least=1)
+    """The pipeline-parallel size: the number of stages that the blocks are divided into."""
+    expert: int = setting(1, at_least=1)
+    """The expert-parallel size: the number of data-parallel ranks that split an MoE's experts."""
+    shard: bool = setting(False)
+    """Shard weights and optimizer state over the data-parallel ranks to save memory (FSDP2)."""
+    shard_size: int = setting(0, at_least=0)
+    """Shard within groups of this many ranks, such as one node's, and replicate across groups
+    (HSDP). 0 makes one group of all."""
+    offload: bool = setting(False)
+    """Keep the optimizer state in CPU memory to save GPU memory."""
+    backend: Literal["auto", "nccl", "gloo"] = setting("auto")
+    """The torch.distributed backend. auto is NCCL on CUDA, and gloo elsewhere."""
+    timeout: float = setting(1800.0, at_least=1)
+    """Fail after waiting this many seconds for a rank that hangs."""
 
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    every: int = setting(DERIVED, "Steps between checkpoints.", at_least=1)
-    keep: int = setting(3, "Newest checkpoints to keep, besides the best.", at_least=1)
+    """When checkpoints are saved, and how many are kept."""
+
+    every: int = setting(DERIVED, at_least=1)
+    """The number of steps between checkpoints. The default is eval.every."""
+    keep: int = setting(3, at_least=1)
+    """Keep this many of the newest checkpoints. The best one is kept as well."""
 
 
 @dataclass(frozen=True)
 class EvalSettings:
-    every: int = setting(DERIVED, "Steps between validations.", at_least=1)
-    tokens: int = setting(DERIVED, "Most tokens in one validation; 0 for none.", at_least=0)
-    patience: int = setting(0, "Stop after so many validations with no new best.", at_least=0)
-    benchmark: list[str] | None = setting(
-        None, "Files of multiple-choice questions, to score at each validation."
-    )
-    shots: int = setting(0, "Solved questions to show before each one.", at_least=0, at_most=256)
-    fresh: bool = setting(False, "Validate on new sequences each time, as Megatron does.")
+    """Validation during training, and benchmarks."""
+
+    every: int = setting(DERIVED, at_least=1)
+    """The number of steps between validations. The default gives about 20 in a run."""
+    tokens: int = setting(DERIVED, at_least=0)
+    """Evaluate on at most this many tokens. In training, 0 turns validation off, and the default
+    depends on the objective."""
+    patience: int = setting(0, at_least=0)
+    """Stop early after this many validations without improvement. 0 never stops early."""
+    benchmark: list[str] | None = setting(None)
+    """Score the multiple-choice questions in these files at each validation."""
+    shots: int = setting(0, at_least=0, at_most=256)
+    """Show this many solved questions before each benchmark question (few-shot)."""
+    fresh: bool = setting(False)
+    """Use different validation sequences each time, as Megatron does."""
 
 
 @dataclass(frozen=True)
 class LogSettings:
-    every: int = setting(1, "Steps between rows of metrics.jsonl.", at_least=1)
-    sample_tokens: int = setting(48, "Length of the sample at each validation.", at_least=0)
-    sample_prompt: str = setting("", "What the samples continue.")
-    trackers: list[Literal["wandb", "swanlab", "mlflow"]] | None = setting(
-        None, "Also send metrics, samples and findings to these."
-    )
-    project: str | None = setting(None, "The trackers' project or experiment.")
+    """Metrics, generated samples and experiment trackers."""
+
+    every: int = setting(1, at_least=1)
+    """The number of steps between rows of metrics.jsonl."""
+    sample_tokens: int = setting(48, at_least=0)
+    """Generate a sample of this many tokens at each validation. 0 turns samples off."""
+    sample_prompt: str = setting("")
+    """The prompt for the sample that is generated at each validation."""
+    trackers: list[Literal["wandb", "swanlab", "mlflow"]] | None = setting(None)
+    """Also send metrics, samples and findings to these experiment trackers."""
+    project: str | None = setting(None)
+    """The project (in MLflow, the experiment) that log.trackers log to."""
 
 
+# Where a monitored value is recorded.
 Formats = list[Literal["log", "tensorboard", "none"]]
 
 
 @dataclass(frozen=True)
 class MonitorSettings:
-    """Settings that MindFormers' TrainingStateMonitor also has keep its names."""
+    """Extra metrics, and guards against bad steps. Those that MindFormers has keep its names."""
 
-    target: list[str] | None = setting(None, "Regular expressions that select parameters.")
-    invert: bool = setting(False, "Select the parameters that `target` does not match.")
-    step_interval: int = setting(1, "Steps between readings of the formats below.", at_least=1)
-    local_norm_format: Formats | None = setting(None, "Each gradient's norm on this device.")
-    device_local_norm_format: Formats | None = setting(None, "The same, of all gradients.")
-    local_loss_format: Formats | None = setting(None, "Each micro-batch's loss.")
-    device_local_loss_format: Formats | None = setting(None, "The sum of those losses.")
-    optimizer_state_format: Formats | None = setting(None, "Norms of the optimizer's moments.")
-    weight_state_format: Formats | None = setting(None, "The norm of all weights.")
-    max_attention_logit_format: Formats | None = setting(None, "Each head's largest logit.")
-    stable_rank_format: Formats | None = setting(None, "Each matrix's stable rank.")
-    stable_rank_target: list[str] | None = setting(None, "Its matrices; by default `target`.")
-    stable_rank_step_interval: int = setting(100, "Steps between its readings.", at_least=1)
-    power_iteration_num: int = setting(30, "Iterations for its top eigenvalue.", at_least=1)
-    throughput_baseline: float | None = setting(None, "Sequences a second a device.", above=0)
-    use_local_norm: bool = setting(False, "Record the embedding's local norm at every step.")
-    use_checkpoint_health_monitor: bool = setting(False, "Judge checkpoints by that norm too.")
-    embedding_local_norm_threshold: float = setting(1.0, "The norm that is unhealthy.", above=0)
-    print_struct: bool = setting(False, "Print the trainable parameters' names, and stop.")
-    health_interval: int = setting(20, "Steps between readings by layer; 0 for none.", at_least=0)
-    replica_interval: int = setting(100, "Steps between comparing replicas; 0: never.", at_least=0)
-    guard: bool = setting(True, "Skip non-finite steps and spikes; roll back if that fails.")
-    spike_deviations: float = setting(6.0, "Robust deviations that make a spike.", above=0)
-    loss_near_zero: bool | None = setting(
-        None, "Judge steps by the gradient alone, as suits DPO and GRPO, whose default it is."
-    )
-    max_skips: int = setting(10, "Skips in a row before a rollback.", at_least=1)
-    max_rollbacks: int = setting(3, "Tries at one trouble before stopping.", at_least=0)
-    check_for_nan_in_loss_and_grad: bool = setting(False, "Stop at the first non-finite step.")
-    use_skip_data_by_global_norm: bool = setting(False, "Skip steps at a fixed gradient norm.")
-    global_norm_spike_threshold: float = setting(3.0, "That norm.", above=0)
-    global_norm_spike_count_threshold: int = setting(10, "Stop at so many in a row.", at_least=1)
+    target: list[str] | None = setting(None)
+    """Record per-parameter metrics only for names that match one of these regular expressions."""
+    invert: bool = setting(False)
+    """Select the parameters that monitor.target does not match."""
+    step_interval: int = setting(1, at_least=1)
+    """The number of steps between records of what the monitor.*_format settings turn on."""
+    local_norm_format: Formats | None = setting(None)
+    """Where to record each parameter's gradient norm on this device."""
+    device_local_norm_format: Formats | None = setting(None)
+    """Where to record the norm of all gradients on this device."""
+    local_loss_format: Formats | None = setting(None)
+    """Where to record the loss of this device's micro-batches."""
+    device_local_loss_format: Formats | None = setting(None)
+    """Where to record the sum of this device's micro-batch losses in a step."""
+    optimizer_state_format: Formats | None = setting(None)
+    """Where to record the norms of the optimizer's moments."""
+    weight_state_format: Formats | None = setting(None)
+    """Where to record the norm of all weights."""
+    max_attention_logit_format: Formats | None = setting(None)
+    """Where to record each attention head's largest logit."""
+    stable_rank_format: Formats | None = setting(None)
+    """Where to record each matrix's stable rank, which falls when the matrix collapses onto few
+    directions."""
+    stable_rank_target: list[str] | None = setting(None)
+    """Record the stable rank of matrices that match these regular expressions. The default is
+    monitor.target."""
+    stable_rank_step_interval: int = setting(100, at_least=1)
+    """The number of steps between records of the stable rank."""
+    power_iteration_num: int = setting(30, at_least=1)
+    """The number of power iterations that estimate the top eigenvalue for the stable rank."""
+    throughput_baseline: float | None = setting(None, above=0)
+    """Record throughput as a fraction of this baseline, in sequences per second per device."""
+    use_local_norm: bool = setting(False)
+    """Record the embedding's gradient norm on this device at every step."""
+    use_checkpoint_health_monitor: bool = setting(False)
+    """Mark a checkpoint unhealthy if the embedding's gradient norm reaches
+    monitor.embedding_local_norm_threshold on any rank."""
+    embedding_local_norm_threshold: float = setting(1.0, above=0)
+    """The embedding's gradient norm at which monitor.use_checkpoint_health_monitor marks a
+    checkpoint unhealthy."""
+    print_struct: bool = setting(False)
+    """Print the names of the trainable parameters, and stop."""
+    health_interval: int = setting(20, at_least=0)
+    """The number of steps between records of each layer's statistics. 0 turns them off."""
+    replica_interval: int = setting(100, at_least=0)
+    """The number of steps between checks that all ranks hold the same weights. 0 turns them off."""
+    guard: bool = setting(True)
+    """Skip steps whose loss or gradient spikes or is not finite. If that does not help, roll back
+    to a checkpoint."""
+    spike_deviations: float = setting(6.0, above=0)
+    """A loss or gradient norm is a spike when it is this many robust standard deviations above its
+    recent level."""
+    loss_near_zero: bool | None = setting(None)
+    """Detect spikes by the gradient norm alone, for a loss that stays near zero. This is the
+    default in DPO and GRPO."""
+    max_skips: int = setting(10, at_least=1)
+    """Roll back to a checkpoint after this many skipped steps in a row."""
+    max_rollbacks: int = setting(3, at_least=0)
+    """Stop the run after this many rollbacks for the same problem."""
+    check_for_nan_in_loss_and_grad: bool = setting(False)
+    """Stop the run at the first loss or gradient that is not finite, instead of skipping the
+    step."""
+    use_skip_data_by_global_norm: bool = setting(False)
+    """Also skip steps whose gradient norm reaches monitor.global_norm_spike_threshold."""
+    global_norm_spike_threshold: float = setting(3.0, above=0)
+    """The gradient norm at which monitor.use_skip_data_by_global_norm skips a step."""
+    global_norm_spike_count_threshold: int = setting(10, at_least=1)
+    """Stop the run when monitor.use_skip_data_by_global_norm has skipped this many steps in a
+    row."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """All sections together. A setting's full name is `section.key`, such as `optim.lr`."""
+
     data: DataSettings = field(default_factory=DataSettings)
     tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -423,27 +611,29 @@ class Settings:
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> "Settings":
-        """From names such as `optim.lr`; what is absent keeps its default."""
+        """Builds settings from names such as `optim.lr`. The others keep their defaults."""
         return cls().changed(values)
 
     def changed(self, values: Mapping[str, Any]) -> "Settings":
+        """Returns a copy with these values, given by names such as `optim.lr`."""
         sections = by_section(values).items()
         return replace(
             self, **{name: replace(getattr(self, name), **new) for name, new in sections}
         )
 
     def filled(self, defaults: Mapping[str, Any]) -> "Settings":
-        """With these values for the settings that have none yet."""
-        own = self.flat()
-        return self.changed({name: value for name, value in defaults.items() if own[name] is None})
+        """Returns a copy with these defaults for the settings that are still None."""
+        current = self.flat()
+        unset = {name: value for name, value in defaults.items() if current[name] is None}
+        return self.changed(unset)
 
     def without_dropout(self) -> "Settings":
         names = "model.dropout", "model.attention_dropout", "lora.dropout"
         return self.changed(dict.fromkeys(names, 0.0))
 
     @property
-    def idle_sections(self) -> list[str]:
-        """Those of the other objectives. They are neither resolved nor saved."""
+    def unused_sections(self) -> list[str]:
+        """The sections of the other objectives, which are neither resolved nor saved."""
         return [name for name in ("dpo", "grpo") if name != self.train.objective]
 
     def flat(self) -> dict[str, Any]:
@@ -460,8 +650,21 @@ def all_settings() -> Iterator[tuple[str, Field[Any]]]:
             yield f"{section}.{definition.name}", definition
 
 
+def help_by_setting() -> dict[str, str]:
+    """Returns each setting's docstring. Python discards these, so they are read from the source."""
+    source = ast.parse(Path(__file__).read_bytes())
+    bodies = {node.name: node.body for node in source.body if isinstance(node, ast.ClassDef)}
+    texts = {}
+    for section, values in vars(Settings()).items():
+        for node, following in itertools.pairwise(bodies[type(values).__name__]):
+            match node, following:
+                case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                    texts[f"{section}.{key}"] = " ".join(text.split())
+    return texts
+
+
 def by_section(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"optim.lr": 0.1}` as `{"optim": {"lr": 0.1}}`."""
+    """Turns `{"optim.lr": 0.1}` into `{"optim": {"lr": 0.1}}`."""
     sections: dict[str, dict[str, Any]] = {}
     for name, value in values.items():
         section, key = name.split(".")
@@ -470,6 +673,11 @@ def by_section(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fill(section: Section, **defaults: Any) -> Section:
-    """One section, with these values for the settings that have none yet."""
+    """Returns a copy of one section, with these defaults for the settings that are still None."""
     unset = {name: value for name, value in defaults.items() if getattr(section, name) is None}
     return replace(section, **unset)  # type: ignore[type-var]
+
+
+def is_selected_layer(layer: int, every: int | None, layers: list[int] | None = None) -> bool:
+    """Whether `layer`, counted from 0, is the last of each `every` layers or is in `layers`."""
+    return bool(every and (layer + 1) % every == 0) or layer in (layers or ())

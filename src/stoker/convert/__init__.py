@@ -1,1 +1,1 @@
-"""Models in and out: Hugging Face, PEFT, Megatron, ModelScope and our own folder."""
+"""Exporting to Hugging Face, PEFT and GGUF, and importing from Megatron and ModelScope."""

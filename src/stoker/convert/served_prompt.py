@@ -1,4 +1,4 @@
-"""The format that a model was trained in, as servers take it: Jinja, and Ollama's Go templates."""
+"""A model's prompt format as servers need it: Jinja for llama.cpp, a Go template for Ollama."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ from stoker.data.examples.chat_template import ChatTemplate
 from stoker.data.examples.turns import Turn
 from stoker.data.tokenizer import Tokenizer
 
-_TEXT = "\U0010fffd"  # stands around what a turn says
+_MARKER = "\U0010fffd"  # This private-use character marks each turn's content in a probe.
 _QUESTION, _HISTORY = ["user"], ["user", "assistant", "user"]
 
 
@@ -35,38 +35,39 @@ class ServedPrompt:
             separator = self.separator.translate(str.maketrans(escapes))
             start = "{{ bos_token }}" if self.adds_start else ""
             return start + "{{ messages[-1]['content'] + '" + separator + "' }}"
-        habits = self.chat.habits
-        source = habits.plain_source
-        if self.tokenizer.start_token is None and habits.prints_start_variable:
-            return "{% set bos_token = '' %}{{ '' }}" + source  # llama.cpp always has one.
+        behaviour = self.chat.behaviour
+        source = behaviour.plain_source
+        if self.tokenizer.start_token is None and behaviour.prints_start_variable:
+            return "{% set bos_token = '' %}{{ '' }}" + source  # llama.cpp always sets it.
         return source
 
     def go(self) -> str | None:
-        """Without the start token, which Ollama adds. None if it would write other prompts."""
+        """Ollama's template, without the BOS token that it adds. None if none can match ours."""
         if not self.chat:
             last = '{{ $last := "" }}{{ range .Messages }}{{ $last = .Content }}{{ end }}'
             return last + "{{ $last }}" + _go_text(self.separator)
         if (frames := self._frames()) is None:
             return None
-        cue = frames.pop(("user", ""))
+        generation_prompt = frames.pop(("user", ""))
         lines = ['{{- $last := "" }}{{ range .Messages }}']
         for (before, role), frame in frames.items():
             condition = f'and (eq $last "{before}") (eq .Role "{role}")'
             lines.append("{{- if " + condition + " }}" + _go_text(frame) + "{{ end }}")
         lines.append("{{- .Content }}{{ $last = .Role }}{{ end }}")
-        lines.append('{{- if eq $last "user" }}' + _go_text(cue) + "{{ end }}")
+        lines.append('{{- if eq $last "user" }}' + _go_text(generation_prompt) + "{{ end }}")
         return "\n".join(lines)
 
     def _frames(self) -> dict[tuple[str, str], str] | None:
-        """What stands between the texts of two roles. The empty role is the prompt's edge."""
-        longer = [*_HISTORY, "assistant", "user"]
-        chats = [
-            [*opening, *r] for opening in ([], ["system"]) for r in (_QUESTION, _HISTORY, longer)
-        ]
+        """The text that the template puts between turns, by the pair of roles around it.
+
+        The role "" is the start or end of the prompt. Returns None if a text varies among chats.
+        """
+        chats = [_QUESTION, _HISTORY, [*_HISTORY, "assistant", "user"]]
+        chats += [["system", *roles] for roles in chats]
         probes = [self._frames_of(roles) for roles in chats]
-        found = [frame for probe in probes for frame in probe or ()]
-        frames = dict(found)
-        if None in probes or any(frames[at] != text for at, text in found):
+        all_frames = [frame for probe in probes for frame in probe or ()]
+        frames = dict(all_frames)
+        if None in probes or any(frames[roles] != text for roles, text in all_frames):
             return None
         return frames
 
@@ -77,7 +78,7 @@ class ServedPrompt:
             return None
         if self.adds_start:
             text = text.removeprefix(self.tokenizer.start_token or "")
-        parts = re.split(f"{_TEXT}(.){_TEXT}", text)
+        parts = re.split(f"{_MARKER}(.){_MARKER}", text)
         frames, order = parts[::2], parts[1::2]
         if order != list(map(str, range(len(roles)))):
             return None
@@ -85,14 +86,12 @@ class ServedPrompt:
 
     def _rendered(self, roles: Sequence[str]) -> str:
         assert self.chat
-        pieces = self.chat.pieces(
-            [Turn(role, f"{_TEXT}{n}{_TEXT}") for n, role in enumerate(roles)]
-        )
-        return "".join(piece.text for piece in pieces)
+        turns = [Turn(role, f"{_MARKER}{n}{_MARKER}") for n, role in enumerate(roles)]
+        return "".join(piece.text for piece in self.chat.pieces(turns))
 
 
 def _go_text(text: str) -> str:
     """A string constant, so that neither Go nor the Modelfile's parser reads anything into it."""
     escaped = re.sub(r'["\\]', r"\\\g<0>", text).replace("\n", r"\n")
-    printable = (each if each.isprintable() else f"\\U{ord(each):08x}" for each in escaped)
+    printable = (char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped)
     return '{{ "' + "".join(printable) + '" }}' if text else ""

@@ -1,6 +1,7 @@
-"""From rows of tokens to what the model takes."""
+"""Turning sequences of token ids into the tensors that the model takes."""
 
 import itertools
+import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,14 +20,19 @@ from stoker.kernels.attention import Documents
 
 
 class MicroBatch(NamedTuple):
-    """Packed into one flat row of tokens, for both pretraining and fine-tuning."""
+    """The input of one forward pass. All its sequences are packed into one flat row."""
 
     tokens: Tensor  # [1, length]
-    targets: Tensor  # only at `target_indices`
+    targets: Tensor  # [targets], the next token at each of `target_indices`
     target_indices: Tensor | None  # the loss mask, as indices; None for all positions
     positions: Tensor  # [1, length], from 0 in each document
-    documents: Documents
+    documents: Documents  # the boundaries that attention does not cross
     extras: Mapping[str, Tensor] = {}  # whatever else the objective's loss needs
+
+    def at_targets(self, values: Tensor) -> Tensor:
+        """Keeps the positions that count in the loss: [1, length, n] -> [targets, n]."""
+        rows = values.flatten(0, 1)
+        return rows if self.target_indices is None else rows.index_select(0, self.target_indices)
 
     def to(self, device: torch.device) -> "MicroBatch":
         moved: list[Any] = [t if t is None else t.to(device, non_blocking=True) for t in self[:4]]
@@ -35,14 +41,18 @@ class MicroBatch(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """One rank's share of one optimizer step."""
+
     micro_batches: list[MicroBatch]
-    tokens: int = 0  # on all ranks
-    numbers: range = range(0)  # its indices into the training order
-    metrics: Mapping[str, float] = {}  # of the whole batch, for the step's row of `metrics.jsonl`
+    tokens: int = 0  # summed over all ranks
+    indices: range = range(0)  # its sequences' indices in the training order
+    metrics: Mapping[str, float] = {}  # of the whole batch, for the step's line in `metrics.jsonl`
 
 
 @dataclass
 class Collator:
+    """Builds this rank's micro-batches, with their targets, positions and document boundaries."""
+
     vocab_size: int
     micro_batch_size: int
     end_id: int | None = None
@@ -51,9 +61,9 @@ class Collator:
     reset_positions: bool = False
     mask_after_end: bool = False
     pin_memory: bool = False
-    token_multiple: int = 1  # Packed examples are padded to this.
-    data_rank: int = 0
-    data_size: int = 1
+    token_multiple: int = 1  # Packed examples are padded to a multiple of this.
+    dp_rank: int = 0
+    dp_size: int = 1
     fixed_shapes: bool = False  # All micro-batches have one length, as compiled code needs.
 
     @classmethod
@@ -62,8 +72,8 @@ class Collator:
         settings: Settings,
         tokenizer: Tokenizer,
         compute: Compute,
-        data_rank: int = 0,
-        data_size: int = 1,
+        dp_rank: int = 0,
+        dp_size: int = 1,
     ) -> "Collator":
         return cls(
             vocab_size=tokenizer.vocab_size,
@@ -76,27 +86,29 @@ class Collator:
             pin_memory=compute.device.type == "cuda",
             # oneDNN builds a bf16 kernel for each shape, and tensor cores want aligned ones.
             token_multiple=1 if compute.precision == "fp32" else 64,
-            data_rank=data_rank,
-            data_size=data_size,
+            dp_rank=dp_rank,
+            dp_size=dp_size,
             fixed_shapes=compute.compiled,
         )
 
-    def rank_batch(self, sequences: Sequences, numbers: range) -> Batch:
-        """This rank's slice, padded with empty rows so that all ranks run as many passes."""
-        rows = sequences.read(np.array(numbers[self.data_rank :: self.data_size], np.int64))
-        missing = -(-len(numbers) // self.data_size) - len(rows)
+    def rank_batch(self, sequences: Sequences, indices: range) -> Batch:
+        """Reads this rank's sequences, padded so that all ranks have as many micro-batches."""
+        rows = sequences.read(np.array(indices[self.dp_rank :: self.dp_size], np.int64))
+        missing = math.ceil(len(indices) / self.dp_size) - len(rows)
         batch = self(np.pad(rows, ((0, missing), (0, 0)), constant_values=NO_TOKEN))
-        return batch._replace(tokens=len(numbers) * (rows.shape[1] - 1))
+        return batch._replace(tokens=len(indices) * (rows.shape[1] - 1))
 
     def __call__(self, rows: np.ndarray) -> Batch:
+        """Splits `rows`, of shape [sequences, seq_len + 1], into micro-batches."""
         if len(rows) and rows.max() >= self.vocab_size:
             raise StokerError(
-                f"The data holds token id {rows.max():,}, and the model has only "
-                f"{self.vocab_size:,} tokens. It was made with another tokenizer."
+                "The data holds token id {token_id:,}, and the model has only {vocab_size:,} "
+                "tokens. It was made with another tokenizer.",
+                token_id=rows.max(),
+                vocab_size=self.vocab_size,
             )
         size = self.micro_batch_size
-        parts = [self._micro_batch(rows[at : at + size]) for at in range(0, len(rows), size)]
-        return Batch(parts)
+        return Batch([self._micro_batch(rows[i : i + size]) for i in range(0, len(rows), size)])
 
     def _micro_batch(self, rows: np.ndarray) -> MicroBatch:
         tokens, targets = rows[:, :-1].clip(min=0), rows[:, 1:]
@@ -108,7 +120,8 @@ class Collator:
             ends &= targets == self.end_id
         # An end token belongs to the document that it closes.
         starts = np.pad(ends[:, :-1], ((0, 0), (1, 0)), constant_values=True)
-        columns = np.arange(seq_len := tokens.shape[1])
+        seq_len = tokens.shape[1]
+        columns = np.arange(seq_len)
         positions = np.tile(columns, (len(rows), 1))
         if self.reset_positions:
             positions -= np.maximum.accumulate(starts * columns, axis=1)
@@ -121,16 +134,17 @@ class Collator:
     def flat(
         self,
         tokens: np.ndarray,
-        following: np.ndarray,
+        next_tokens: np.ndarray,
         loss_mask: np.ndarray,
         positions: np.ndarray,
         documents: Documents,
     ) -> MicroBatch:
-        places = None if loss_mask.all() else self.tensor(np.flatnonzero(loss_mask))
+        """Flattens the arrays into one row, and keeps the targets where `loss_mask` is true."""
+        target_indices = None if loss_mask.all() else self.tensor(np.flatnonzero(loss_mask))
         return MicroBatch(
             self.tensor(tokens.reshape(1, -1)),
-            self.tensor(following[loss_mask]),
-            places,
+            self.tensor(next_tokens[loss_mask]),
+            target_indices,
             self.tensor(positions.reshape(1, -1)),
             documents,
         )
@@ -149,23 +163,23 @@ class BatchStream:
         self.make, self.batch_size = make, batch_size
         self.seek(0)
 
-    def sequence_numbers(self, number: int) -> range:
+    def sequence_indices(self, number: int) -> range:
         return range(number * self.batch_size, (number + 1) * self.batch_size)
 
     def batch(self, number: int) -> Batch:
-        numbers = self.sequence_numbers(number)
-        return self.make(numbers)._replace(numbers=numbers)
+        indices = self.sequence_indices(number)
+        return self.make(indices)._replace(indices=indices)
 
     def seek(self, cursor: int) -> None:
         self.cursor = cursor
-        self._ahead: Generator[Batch] = prefetch(map(self.batch, itertools.count(cursor)))
+        self._prefetched: Generator[Batch] = prefetch(map(self.batch, itertools.count(cursor)))
 
     def __next__(self) -> Batch:
         self.cursor += 1
-        return next(self._ahead)
+        return next(self._prefetched)
 
     def close(self) -> None:
-        self._ahead.close()
+        self._prefetched.close()
 
     def state_dict(self) -> dict[str, int]:
         return {"cursor": self.cursor}

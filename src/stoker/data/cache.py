@@ -1,4 +1,4 @@
-"""Tokenizers and stores that are made once, and shared by the runs beside them."""
+"""The cache of trained tokenizers and tokenised data, which the runs in one folder share."""
 
 import contextlib
 import hashlib
@@ -11,20 +11,19 @@ from typing import TypeVar
 
 from stoker import console, files
 from stoker.config.settings import TokenizerSettings
-from stoker.console import tr
 from stoker.data.examples.building import ExampleBuilder
 from stoker.data.examples.store import EXAMPLES_VERSION, ExampleStore, write_examples
 from stoker.data.pretrain.documents import Documents
-from stoker.data.pretrain.framing import Framing
 from stoker.data.pretrain.prepare import require_space_for, write_store
 from stoker.data.pretrain.store import STORE_VERSION, Store, is_ours, store_file
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.data.tokenizer.bpe import WORDS, train_bpe
 from stoker.errors import StokerError
+from stoker.i18n import Message, tr
 
 Opened = TypeVar("Opened")
 _BACKUP_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Stoker can make all of this again.\n"
-# Every other setting of the data is in the key of examples, so that a new one cannot be forgotten.
+# Every other data setting goes into the examples' cache key, so a new one cannot be forgotten.
 _NOT_IN_EXAMPLES = (
     *("path", "eval_path", "cache", "weights", "split", "split_rounding"),  # which files, and where
     *("pack", "isolate_documents", "reset_positions", "mask_after_end"),  # how batches are made
@@ -37,14 +36,14 @@ class Cache:
         self.folder = folder
 
     @classmethod
-    def of_run(cls, run: Path, named: str | None) -> "Cache":
-        return cls(Path(named).expanduser() if named else run.resolve().parent / "stoker-cache")
+    def of_run(cls, run: Path, folder: str | None) -> "Cache":
+        return cls(Path(folder).expanduser() if folder else run.resolve().parent / "stoker-cache")
 
     def tokenizer(self, corpora: Sequence[Documents], settings: TokenizerSettings) -> Tokenizer:
         path = self.folder / f"tokenizer-{_key(corpora, [asdict(settings), WORDS])}"
-        with self._entry(path):
+        with self._locked(path):
             if not path.is_dir():
-                label = tr("Sampling", "正在采样")
+                label = tr("Sampling")
                 texts = itertools.chain.from_iterable(corpus.read(label) for corpus in corpora)
                 tokenizer = train_bpe(texts, settings)
                 with files.building_folder(path) as folder:
@@ -52,71 +51,62 @@ class Cache:
         return open_tokenizer(path)
 
     def store(self, documents: Documents, tokenizer: Tokenizer) -> Store:
-        framing = Framing(tokenizer, documents.settings.reader_version)
-        recipe = [tokenizer.cache_key(), *framing.recipe()]
-        prefix = self.folder / f"store-{_key([documents], recipe)}"
-        with self._entry(prefix):
+        framing = documents.framing(tokenizer)
+        key_parts = [tokenizer.cache_key(), *framing.cache_key()]
+        prefix = self.folder / f"store-{_key([documents], key_parts)}"
+        with self._locked(prefix):
             # Without its JSON file a store would still open, but with another validation split.
-            if is_ours(prefix) and (cached := _whole(Store, prefix)) is not None:
+            if is_ours(prefix) and (cached := _open_if_intact(Store, prefix)) is not None:
                 return cached
-            require_space_for(documents, prefix, "move the cache: --data.cache, or for eval TMPDIR")
+            require_space_for(
+                documents, prefix, Message("move the cache: --data.cache, or for eval TMPDIR")
+            )
             return write_store(documents, tokenizer, prefix)
 
     def examples(self, builder: ExampleBuilder) -> ExampleStore:
         data, tokenizer = builder.data, builder.encoder.tokenizer
-        template = builder.encoder.template.full_source
-        framing = [
+        key_parts = [
+            EXAMPLES_VERSION,
+            tokenizer.cache_key(),
             asdict(tokenizer.prompting),
-            template,
+            builder.encoder.template.full_source,
             tokenizer.start_token,
             builder.encoder.template.stop_ids,
+            {name: value for name, value in asdict(data).items() if name not in _NOT_IN_EXAMPLES},
+            *builder.cache_key(),
         ]
-        framing += [{k: v for k, v in asdict(data).items() if k not in _NOT_IN_EXAMPLES}]
-        recipe = [EXAMPLES_VERSION, tokenizer.cache_key(), *framing, *builder.recipe()]
-        prefix = self.folder / f"examples-{_key([Documents(builder.files, data)], recipe)}"
-        with self._entry(prefix):
-            if (cached := _whole(ExampleStore, prefix)) is not None:
+        prefix = self.folder / f"examples-{_key([Documents(builder.files, data)], key_parts)}"
+        with self._locked(prefix):
+            if (cached := _open_if_intact(ExampleStore, prefix)) is not None:
                 return cached
             return write_examples(builder, prefix)
 
-    def _create(self) -> None:
+    @contextlib.contextmanager
+    def _locked(self, path: Path) -> Iterator[None]:
         if not self.folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / "CACHEDIR.TAG").write_text(_BACKUP_TAG)
-
-    @contextlib.contextmanager
-    def _entry(self, path: Path) -> Iterator[None]:
-        self._create()
-        with files.locked(
-            path.with_name(f".{path.name}.lock"),
-            when_held=lambda: console.note(
-                tr(
-                    f"Waiting for another process that prepares {path}.",
-                    f"另一个进程正在准备 {path}，等待它完成。",
-                )
-            ),
-        ):
+            (self.folder / "CACHEDIR.TAG").write_text(_BACKUP_TAG)  # Backups skip the folder.
+        waiting = tr("Waiting for another process that prepares {path}.", path=path)
+        lock = path.with_name(f".{path.name}.lock")
+        with files.locked(lock, when_held=lambda: console.note(waiting)):
             yield
 
 
-def _whole(kind: Callable[[Path], Opened], prefix: Path) -> Opened | None:
-    """None for a store that is absent or damaged."""
+def _open_if_intact(store_class: Callable[[Path], Opened], prefix: Path) -> Opened | None:
+    """Returns None if the store is absent or damaged."""
     if store_file(prefix, "idx").exists():
         try:
-            return kind(prefix)
+            return store_class(prefix)
         except (StokerError, FileNotFoundError):
             console.note(
-                tr(
-                    f"The cached store {prefix} is damaged; making it again.",
-                    f"缓存的数据 {prefix} 已损坏，正在重新生成。",
-                )
+                tr("The cached store {prefix} is damaged; making it again.", prefix=prefix)
             )
     return None
 
 
-def _key(corpora: Sequence[Documents], recipe: object) -> str:
-    """A cache key from file metadata. The ctime catches edits that preserve the mtime."""
-    parts: list[object] = [STORE_VERSION, recipe]
+def _key(corpora: Sequence[Documents], key_parts: object) -> str:
+    """Hashes the files' metadata, not their content. ctime catches edits that keep the mtime."""
+    parts: list[object] = [STORE_VERSION, key_parts]
     for corpus in corpora:
         data = corpus.settings
         parts += [data.text, data.encoding, data.file_format, data.skip_broken, data.reader_version]

@@ -1,4 +1,4 @@
-"""A text made of columns: `text`, `doc.text`, or a template such as `{title}\\n{body}`."""
+"""Making text from a row's columns: `text`, `doc.text`, or a template such as `{title} {body}`."""
 
 import json
 import math
@@ -8,14 +8,15 @@ from decimal import Decimal
 from typing import Any
 
 from stoker.errors import StokerError
+from stoker.i18n import Message
 
 
 class BadRow(Exception):
-    """One row cannot be used. The message says why."""
+    """One row cannot be used. Its argument is a `Message` that says why."""
 
 
 class Joined(str):
-    """A text that remembers its parts, so that the longest column gives way when it is cut."""
+    """A string that remembers its parts, so that truncation can take from the longest column."""
 
     parts: tuple[str, ...]
 
@@ -34,25 +35,27 @@ class ColumnTemplate:
             parsed = (
                 [("", spec, "", None)] if self.is_one_column else string.Formatter().parse(spec)
             )
-            # A colon is part of a column's name here, and starts no format.
+            # `{a:b}` names the column `a:b`. It is not a format spec.
             self._parts = [
                 (unescaped(literal), f"{name}:{after_colon}" if after_colon else name)
                 for literal, name, after_colon, _ in parsed
             ]
         except ValueError as error:
             raise StokerError(
-                f"{spec!r} is no template: {error}. Double a literal brace."
+                "{spec!r} is not a valid template: {error}. Double a literal brace.",
+                spec=spec,
+                error=error,
             ) from None
         self.columns = [name for _, name in self._parts if name is not None]
         if not (self.columns and all(self.columns)):
-            raise StokerError(f"{spec!r} should name a column in each pair of braces.")
+            raise StokerError("{spec!r} should name a column in each pair of braces.", spec=spec)
 
     def value(self, values: Mapping[str, Any]) -> Any:
-        """A column's value as it is, which may be a list of turns; or the template, filled."""
+        """Returns the filled template, or the one column's value as it is, which may be a list."""
         return values.get(self.columns[0]) if self.is_one_column else Joined.of(self._texts(values))
 
     def fill(self, values: Mapping[str, Any]) -> str:
-        """Empty if all its columns are, so that such a row is counted as empty."""
+        """Returns "" if all its columns are empty, so that such a row is counted as empty."""
         return "".join(self._texts(values))
 
     def _texts(self, values: Mapping[str, Any]) -> list[str]:
@@ -66,18 +69,15 @@ class ColumnTemplate:
 
 
 def _as_part(value: Any) -> str:
-    """Inside a sentence, a list of numbers is written out."""
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(n, int | float | Decimal) for n in value)
-    ):
+    """Works like `as_text`, but also takes a list of numbers, and writes it as `[1, 2]`."""
+    is_list = isinstance(value, list) and value
+    if is_list and all(isinstance(item, int | float | Decimal) for item in value):
         return f"[{', '.join(map(as_text, value))}]"
     return as_text(value)
 
 
 def unescaped(text: str) -> str:
-    """A real line break or tab is hard to type in a shell."""
+    """Turns the escapes for a line break and a tab into the real ones, which are hard to type."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
@@ -85,29 +85,34 @@ def as_text(value: Any) -> str:
     """Numbers are text, and a list is its lines. NaN is how pandas writes an empty cell."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if isinstance(value, Decimal):
+    if isinstance(value, Decimal):  # 1E+3 is written 1000, but 1E+999 is not spelled out.
         return format(value, "f") if abs(value.adjusted()) < 30 else str(value)
     if isinstance(value, int | float):
         return json.dumps(value)
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
-        value = "".join(line if line.endswith("\n") else line + "\n" for line in value[:-1]) + (
-            "".join(value[-1:])
-        )
+        ended = [line if line.endswith("\n") else line + "\n" for line in value[:-1]]
+        value = "".join(ended + value[-1:])
     if problem := text_problem(value):
         raise BadRow(problem)
     return value
 
 
 def text_problem(text: object) -> str | None:
+    """Says why a value cannot be used as text, or returns None if it can."""
     if text is None:
         return None
     if isinstance(text, dict):
         fields = ", ".join(repr(key[:40]) for key in list(text)[:10])
-        return f"the column holds an object, not text; name a field ({fields}) as COLUMN.FIELD"
+        return Message(
+            "the column holds an object, not text; name a field ({fields}) as COLUMN.FIELD",
+            fields=fields,
+        )
     if not isinstance(text, str):
-        return f"the column holds {type(text).__name__}, not text"
+        return Message("the column holds {type}, not text", type=type(text).__name__)
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        return f"the text holds half of a surrogate pair ({text[error.start]!a})"
+        return Message(
+            "the text holds half of a surrogate pair ({char})", char=ascii(text[error.start])
+        )
     return None

@@ -11,7 +11,7 @@ _END: Any = object()
 
 
 def prefetch(items: Iterable[Item], depth: int = 2) -> Generator[Item]:
-    """The same items and errors in the same order, made `depth` ahead on another thread."""
+    """Yields the same items and errors in order, computing `depth` ahead on another thread."""
     source = iter(items)
     worker = ThreadPoolExecutor(max_workers=1)
     context = contextvars.copy_context()  # so that the thread prints in the caller's language

@@ -7,65 +7,66 @@ from typing import NamedTuple
 from torch.distributed.device_mesh import DeviceMesh
 
 from stoker import torch_compat
-from stoker.config.settings import ParallelSettings, Settings
+from stoker.config.settings import PARALLEL_AXES, ParallelSettings, Settings
 from stoker.errors import StokerError
-
-SPLITS = ("pipeline", "context", "expert", "tensor")
+from stoker.i18n import Message
 
 
 class MeshShape(NamedTuple):
-    """The last axis joins neighbouring ranks, and has the most traffic."""
+    """The ranks along each axis. The last axis has the most traffic, so it joins neighbours."""
 
     pipeline: int
-    replica: int  # copies of the weights, under sharding; otherwise 1
+    replica: int  # HSDP's copies of the sharded weights. Without HSDP it is 1.
     data: int
     context: int
-    expert: int  # Its ranks have batches of their own, as `data`'s do.
+    expert: int  # As along `data`, these ranks read different parts of the batch.
     tensor: int
 
     @classmethod
     def of(cls, parallel: ParallelSettings, ranks: int) -> "MeshShape":
-        stage = ranks // parallel.pipeline
-        group = min(parallel.shard_size or stage, stage)
-        data = group // (parallel.context * parallel.expert * parallel.tensor)
+        stage_ranks = ranks // parallel.pipeline
+        replica_ranks = min(parallel.shard_size or stage_ranks, stage_ranks)
         return cls(
-            parallel.pipeline,
-            stage // group,
-            data,
-            parallel.context,
-            parallel.expert,
-            parallel.tensor,
+            pipeline=parallel.pipeline,
+            replica=stage_ranks // replica_ranks,
+            data=replica_ranks // (parallel.context * parallel.expert * parallel.tensor),
+            context=parallel.context,
+            expert=parallel.expert,
+            tensor=parallel.tensor,
         )
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 
-    def place(self, rank: int, *axes: str) -> int:
-        """The place of a rank along these axes, taken as one."""
-        place = 0
+    def coordinate(self, rank: int, *axes: str) -> int:
+        """Returns the index of `rank` along these axes, flattened into one."""
+        index = 0
         for axis in axes:
             stride = math.prod(self[self._fields.index(axis) + 1 :])
-            place = place * self.size(axis) + rank // stride % self.size(axis)
-        return place
+            index = index * self.size(axis) + rank // stride % self.size(axis)
+        return index
 
 
-BATCH_AXES = ("replica", "data", "expert")  # Ranks along these read different rows.
-# Axes that are taken as one, by the name of the result.
-JOINED = {
-    "shard": ("data", "context", "expert"),  # FSDP splits the weights over these,
-    "expert_shard": ("data", "context"),  # and the experts' over these.
-    "copies": ("replica", "data", "context", "expert"),  # Gradients are summed over these,
-    "expert_copies": ("replica", "data", "context"),  # and the experts' over these.
-    "stage": ("replica", "data", "context", "expert", "tensor"),
+BATCH_AXES = ("replica", "data", "expert")  # Ranks along these read different parts of the batch.
+# Axes that are flattened into one, by the name of the result.
+FLATTENED_AXES = {
+    "shard": ("data", "context", "expert"),  # FSDP shards the weights over these.
+    "expert_shard": ("data", "context"),  # FSDP shards the experts' weights over these.
+    "copies": ("replica", "data", "context", "expert"),  # DDP sums gradients over these.
+    "expert_copies": ("replica", "data", "context"),  # DDP sums the experts' over these.
+    "stage": ("replica", "data", "context", "expert", "tensor"),  # These form a pipeline stage.
 }
 
 
 def make_mesh(device_type: str, shape: MeshShape, sharded: bool) -> DeviceMesh:
     mesh = torch_compat.device_mesh(device_type, shape._asdict())
     names = ["shard" if sharded else "copies"]
-    names += [f"expert_{names[0]}"] * (shape.expert > 1) + ["stage"] * (shape.pipeline > 1)
+    if shape.expert > 1:
+        names.append(f"expert_{names[0]}")
+    if shape.pipeline > 1:
+        names.append("stage")
     for name in names:
-        torch_compat.flatten_mesh(mesh[JOINED[name]], name)
+        torch_compat.flatten_mesh(mesh[FLATTENED_AXES[name]], name)
     return mesh
 
 
@@ -73,8 +74,8 @@ def is_sharded(parallel: ParallelSettings) -> bool:
     return parallel.shard or parallel.shard_size > 0
 
 
-def layout_problem(settings: Settings, ranks: int) -> str | None:
-    """Why these settings cannot run on so many ranks. The model's shape must be complete."""
+def layout_problem(settings: Settings, ranks: int) -> Message | None:
+    """Says why the settings cannot run on `ranks` ranks. Call it after `complete_model`."""
     return next(_problems(settings, ranks), None)
 
 
@@ -83,50 +84,72 @@ def require_layout_fits(settings: Settings, ranks: int) -> None:
         raise StokerError(problem)
 
 
-def _problems(settings: Settings, ranks: int) -> Iterator[str]:
+def _problems(settings: Settings, ranks: int) -> Iterator[Message]:
     model, parallel, lora = settings.model, settings.parallel, settings.lora
-    sizes = {name: size for name in SPLITS if (size := getattr(parallel, name)) > 1}
-    names, product = " x ".join(f"parallel.{name}" for name in sizes), math.prod(sizes.values())
+    sizes = {name: size for name in PARALLEL_AXES if (size := getattr(parallel, name)) > 1}
+    product = math.prod(sizes.values())
     if ranks % product:
-        yield (
-            f"{names} is {product}, which does not divide the {ranks} process(es) started. "
-            f"Start a multiple of {product} with torchrun, or set --parallel.{min(sizes)} 1."
+        yield Message(
+            "{names} is {product}, which does not divide the {ranks} process(es) started. "
+            "Start a multiple of {product} with torchrun, or set --parallel.{name} 1.",
+            names=" x ".join(f"parallel.{name}" for name in sizes),
+            product=product,
+            ranks=ranks,
+            name=min(sizes),
         )
-    stage, inner = ranks // parallel.pipeline, product // parallel.pipeline
-    if (group := min(parallel.shard_size, stage)) and (stage % group or group % inner):
-        yield (
-            f"parallel.shard_size ({group}) must divide the {stage} ranks of a stage, and be a "
-            f"multiple of {inner}, which is parallel.tensor x parallel.context x parallel.expert."
+    stage_ranks, multiple = ranks // parallel.pipeline, product // parallel.pipeline
+    shard_size = min(parallel.shard_size, stage_ranks)
+    if shard_size and (stage_ranks % shard_size or shard_size % multiple):
+        yield Message(
+            "parallel.shard_size ({size}) must divide the {ranks} ranks of a stage, and be a "
+            "multiple of {multiple}, which is parallel.tensor x parallel.context x "
+            "parallel.expert.",
+            size=shard_size,
+            ranks=stage_ranks,
+            multiple=multiple,
         )
     for name in ("heads", "kv_heads", "ffn_width"):
         if getattr(model, name) % parallel.tensor:
-            yield (
-                f"parallel.tensor ({parallel.tensor}) does not divide model.{name} "
-                f"({getattr(model, name)})."
+            yield Message(
+                "parallel.tensor ({ranks}) does not divide model.{name} ({size}).",
+                ranks=parallel.tensor,
+                name=name,
+                size=getattr(model, name),
             )
     if (heads := model.heads // parallel.tensor) % parallel.context:
-        yield (
-            f"parallel.context ({parallel.context}) shares out attention's heads, and does not "
-            f"divide the {heads} that a rank has."
+        yield Message(
+            "parallel.context ({ranks}) splits the attention heads, and does not divide the "
+            "{heads} that a rank has.",
+            ranks=parallel.context,
+            heads=heads,
         )
     if parallel.context > 1 and model.rope_scaling in ("dynamic", "longrope"):
-        yield f"parallel.context does not work with {model.rope_scaling} RoPE."
+        yield Message("parallel.context does not work with {kind} RoPE.", kind=model.rope_scaling)
     if parallel.pipeline > model.layers:
-        yield f"parallel.pipeline ({parallel.pipeline}) is more than model.layers ({model.layers})."
+        yield Message(
+            "parallel.pipeline ({stages}) is more than model.layers ({layers}).",
+            stages=parallel.pipeline,
+            layers=model.layers,
+        )
     if (model.experts or 1) % parallel.expert:
-        experts = model.experts or 0
-        yield f"parallel.expert ({parallel.expert}) does not divide model.experts ({experts})."
+        yield Message(
+            "parallel.expert ({ranks}) does not divide model.experts ({experts}).",
+            ranks=parallel.expert,
+            experts=model.experts or 0,
+        )
     if parallel.expert > 1 and settings.train.objective == "grpo":
-        yield (
+        yield Message(
             "Under GRPO each rank samples for as long as it needs, and with parallel.expert they "
-            "would wait for each other. Use --parallel.shard true in its place."
+            "would wait for each other. Use --parallel.shard true instead."
         )
     if lora.quantize != "none" and model.experts:
-        yield "lora.quantize does not take a mixture of experts. Leave it out."
+        yield Message("lora.quantize does not work with a mixture of experts (MoE). Leave it out.")
     if lora.quantize != "none" and ranks > 1 and (is_sharded(parallel) or parallel.tensor > 1):
-        yield (
-            "A 4-bit base cannot be split among devices. Leave out lora.quantize, or "
+        yield Message(
+            "A 4-bit base model cannot be split among devices. Leave out lora.quantize, or "
             "parallel.shard and parallel.tensor: each device then holds a copy."
         )
     if settings.train.cuda_graphs and (parallel.pipeline > 1 or model.experts):
-        yield "train.cuda_graphs works neither with parallel.pipeline nor with model.experts."
+        yield Message(
+            "train.cuda_graphs works neither with parallel.pipeline nor with model.experts."
+        )

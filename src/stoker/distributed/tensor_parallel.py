@@ -1,4 +1,9 @@
-"""Tensor parallelism: each rank holds some heads, some of the MLP and some of the vocabulary."""
+"""Tensor parallelism, as in Megatron: each rank holds a slice of every large matrix.
+
+The q, k, v, gate and up projections are column-parallel, so a rank computes some of the heads and
+some of `ffn_width`. The output and down projections are row-parallel, and end in an all-reduce. The
+embedding and the LM head are split by vocabulary.
+"""
 
 import re
 from typing import Any
@@ -12,77 +17,79 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from stoker.device import on_device
-from stoker.distributed.collectives import SumBackward, SumForward
-from stoker.distributed.dtensor import local, split_axes
+from stoker.distributed.collectives import AllReduceInBackward, AllReduceInForward
+from stoker.dtensor import local, sharded_axes
 from stoker.kernels.cross_entropy import linear_cross_entropy
-from stoker.model.decoder import Block, Decoder
-from stoker.model.experts import MixtureOfExperts
-from stoker.model.lora import AdaptedEmbedding, AdaptedHead, AdaptedLinear, adapted, row_changes
+from stoker.models.native.decoder import Block, Decoder
+from stoker.models.native.experts import MixtureOfExperts
+from stoker.models.native.lora import LoraEmbedding, LoraHead, LoraLinear, adapted, row_deltas
 
-# These are replicated, but each rank applies them only to its own heads, or part of an expert.
+# These weights are replicated, but each rank applies them only to its own heads or its part of an
+# expert. Their gradients must be summed, not averaged.
 _GETS_PARTIAL_SUMS = re.compile(r"(query|key)_norm\.weight|experts\..*lora_")
 
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
     for block in model.all_blocks():
         _split_block(block, mesh)
-    model.embedding = SplitEmbedding(model.embedding.weight, mesh)  # type: ignore[assignment]
-    model.head = SplitHead(model.head.weight, mesh)  # type: ignore[assignment]
-    model.tie()
+    model.embedding = VocabParallelEmbedding(model.embedding.weight, mesh)  # type: ignore[assignment]
+    model.head = VocabParallelHead(model.head.weight, mesh)  # type: ignore[assignment]
+    model.tie_weights()
 
 
 def _split_block(block: Block, mesh: DeviceMesh) -> None:
-    widening = ["attention.query", "attention.key", "attention.value", "mlp.gate", "mlp.up"]
-    plan: dict[str, Any] = {name: ColwiseParallel() for name in widening}
+    column_parallel = ["attention.query", "attention.key", "attention.value", "mlp.gate", "mlp.up"]
+    plan: dict[str, Any] = {name: ColwiseParallel() for name in column_parallel}
     plan |= {name: RowwiseParallel() for name in ("attention.output", "mlp.down")}
     plan = {name: plan[name] for name, _ in block.named_modules() if name in plan}
     parallelize_module(block, mesh, plan, src_data_rank=None)
 
-    # Converted to a DTensor once, so its gradient is all-reduced once, not per projection.
+    # A norm's output becomes a DTensor once, so its gradient is all-reduced once and not for each
+    # projection.
     def replicated(module: nn.Module, inputs: object, output: Tensor) -> DTensor:
         return DTensor.from_local(output, mesh, [Replicate()], run_check=False)
 
     block.attention_norm.register_forward_hook(replicated)
     if isinstance(block.mlp, MixtureOfExperts):
-        _sum_over_parts(block.mlp, mesh.get_group())
+        _all_reduce_expert_outputs(block.mlp, mesh.get_group())
     else:
         block.mlp_norm.register_forward_hook(replicated)
 
 
-def _sum_over_parts(layer: MixtureOfExperts, group: dist.ProcessGroup) -> None:
-    """Each rank has part of each expert's inner width: see `expert_parallel.place_experts`."""
+def _all_reduce_expert_outputs(layer: MixtureOfExperts, group: dist.ProcessGroup) -> None:
+    """Each rank has a slice of every expert's `ffn_width`: see `expert_parallel.shard_experts`."""
     mix = layer.mix
 
     def summed(x: Tensor, gates: Tensor, *routes: Tensor) -> Tensor:
-        x, gates = SumBackward.apply(x, group), SumBackward.apply(gates, group)
-        return SumForward.apply(mix(x, gates, *routes), group)
+        x, gates = AllReduceInBackward.apply(x, group), AllReduceInBackward.apply(gates, group)
+        return AllReduceInForward.apply(mix(x, gates, *routes), group)
 
     layer.mix = summed
 
 
-def split_adapters(model: Decoder, mesh: DeviceMesh) -> None:
+def shard_adapters(model: Decoder, mesh: DeviceMesh) -> None:
     """Shards LoRA's B in column-parallel layers and A in row-parallel ones."""
 
-    def whole_between(module: nn.Module, inputs: object, output: DTensor) -> DTensor:
+    def replicate(module: nn.Module, inputs: object, output: DTensor) -> DTensor:
         # All-reduces the activation (row-parallel) or its gradient (column-parallel).
         return output.redistribute(mesh, [Replicate()])
 
-    for linear in (each for _, each in adapted(model) if isinstance(each, AdaptedLinear)):
-        widens = linear.weight.placements == (Shard(0),)  # type: ignore[attr-defined]
-        placements = (Replicate(), Shard(0)) if widens else (Shard(1), Replicate())
-        for thin, placement in zip((linear.lora_a, linear.lora_b), placements, strict=True):
-            thin.weight = nn.Parameter(
-                distribute_tensor(thin.weight, mesh, [placement], src_data_rank=None)
+    for linear in (layer for _, layer in adapted(model) if isinstance(layer, LoraLinear)):
+        is_column_parallel = linear.weight.placements == (Shard(0),)  # type: ignore[attr-defined]
+        placements = (Replicate(), Shard(0)) if is_column_parallel else (Shard(1), Replicate())
+        for adapter, placement in zip((linear.lora_a, linear.lora_b), placements, strict=True):
+            adapter.weight = nn.Parameter(
+                distribute_tensor(adapter.weight, mesh, [placement], src_data_rank=None)
             )
-        linear.lora_a.register_forward_hook(whole_between)
-    # Rows that train are few, so every rank holds them all.
-    split_forms = {AdaptedEmbedding: AdaptedSplitEmbedding, AdaptedHead: AdaptedSplitHead}
-    for table in model.embedding, model.head:
-        table.__class__ = split_forms.get(type(table), type(table))  # type: ignore[assignment]
+        linear.lora_a.register_forward_hook(replicate)
+    # Only a few embedding rows train, so every rank holds them all.
+    parallel_classes = {LoraEmbedding: LoraVocabParallelEmbedding, LoraHead: LoraVocabParallelHead}
+    for module in model.embedding, model.head:
+        module.__class__ = parallel_classes.get(type(module), type(module))  # type: ignore[assignment]
 
 
 @torch.no_grad()
-def all_reduce_replicated_gradients(model: Decoder, mesh: DeviceMesh) -> None:
+def all_reduce_replicated_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     """All-reduces the gradients of the parameters that are replicated across `mesh`.
 
     Most of these are equal already, but only up to rounding: on a GPU each rank tunes its own
@@ -90,13 +97,14 @@ def all_reduce_replicated_gradients(model: Decoder, mesh: DeviceMesh) -> None:
     """
     gradients, parts = [], []
     for name, parameter in model.named_parameters():
-        if parameter.grad is not None and "tensor" not in split_axes(parameter):
+        if parameter.grad is not None and "tensor" not in sharded_axes(parameter):
             gradients.append(gradient := local(parameter.grad))
             ranks = 1 if _GETS_PARTIAL_SUMS.search(name) else mesh.size()
             parts.append(gradient.flatten() / ranks)
     if not gradients:
         return
-    dist.all_reduce(joined := torch.cat(parts), group=mesh.get_group())
+    joined = torch.cat(parts)
+    dist.all_reduce(joined, group=mesh.get_group())
     for gradient, values in zip(gradients, joined.split(list(map(len, parts))), strict=True):
         gradient.copy_(values.view_as(gradient))
 
@@ -111,59 +119,62 @@ class _VocabularyShard(nn.Module):
         self.first_id = mesh.get_local_rank() * -(-len(weight) // mesh.size())
         self.rows = len(local(self.weight))
 
-    def own(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """A local row index for each id, and a mask of the ids that are in this shard."""
+    def to_local_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each token id's row in this shard, and a mask of the ids that are in it."""
         rows = ids - self.first_id
         return rows.clamp(0, self.rows - 1), (rows >= 0) & (rows < self.rows)
 
 
-class SplitEmbedding(_VocabularyShard):
+class VocabParallelEmbedding(_VocabularyShard):
     def forward(self, tokens: Tensor) -> Tensor:
-        rows, is_own = self.own(tokens)
-        found = F.embedding(rows, local(self.weight)) * is_own[..., None]
-        return SumForward.apply(found, self.group)
+        rows, is_local = self.to_local_rows(tokens)
+        # [batch, time, width]
+        embeddings = F.embedding(rows, local(self.weight)) * is_local[..., None]
+        return AllReduceInForward.apply(embeddings, self.group)
 
 
-class SplitHead(_VocabularyShard):
+class VocabParallelHead(_VocabularyShard):
     compute_dtype = torch.float32
 
     def forward(
         self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False
     ) -> Tensor:
-        hidden = SumBackward.apply(hidden, self.group).to(self.compute_dtype)
+        hidden = AllReduceInBackward.apply(hidden, self.group).to(self.compute_dtype)
         weight = self.shard()
         if targets is not None:
             return linear_cross_entropy(
                 hidden, weight, targets, per_token, chunk_loss=self._chunk_loss, vocab_is_split=True
             )
-        logits = F.linear(hidden, weight.to(hidden.dtype))
+        logits = F.linear(hidden, weight.to(hidden.dtype))  # [..., local vocab]
         after = self.vocab_size - self.first_id - self.rows
-        return SumForward.apply(F.pad(logits, (self.first_id, after)), self.group)
+        # Each rank pads its logits with zeros, so the sum is the whole [..., vocab].
+        return AllReduceInForward.apply(F.pad(logits, (self.first_id, after)), self.group)
 
     def shard(self) -> Tensor:
         return local(self.weight)
 
     def _chunk_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Vocabulary-parallel cross-entropy: ranks exchange three scalars a token, not logits."""
-        scores = logits.float()
-        rows, is_own = self.own(targets)
-        top = scores.amax(1, keepdim=True)
-        dist.all_reduce(top, dist.ReduceOp.MAX, self.group)
-        target_score = scores.sub_(top).gather(1, rows).where(is_own, 0)
-        sums = torch.stack([scores.exp_().sum(1, keepdim=True), target_score])
-        dist.all_reduce(sums, group=self.group)
-        scores.div_(sums[0]).scatter_add_(1, rows, -is_own.float())
+        scores = logits.float()  # [tokens, local vocab]
+        rows, is_local = self.to_local_rows(targets)
+        max_logit = scores.amax(1, keepdim=True)  # [tokens, 1]
+        dist.all_reduce(max_logit, dist.ReduceOp.MAX, self.group)
+        target_logit = scores.sub_(max_logit).gather(1, rows).where(is_local, 0)
+        sums = torch.stack([scores.exp_().sum(1, keepdim=True), target_logit])
+        dist.all_reduce(sums, group=self.group)  # [2, tokens, 1]
+        # The logits' gradient is softmax minus one-hot.
+        scores.div_(sums[0]).scatter_add_(1, rows, -is_local.float())
         return (sums[0].log() - sums[1])[:, 0], scores.to(logits.dtype)
 
 
-class AdaptedSplitEmbedding(SplitEmbedding):
+class LoraVocabParallelEmbedding(VocabParallelEmbedding):
     lora_scale = 1.0
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return super().forward(tokens) + row_changes(self, tokens)
+        return super().forward(tokens) + row_deltas(self, tokens)
 
 
-class AdaptedSplitHead(SplitHead):
+class LoraVocabParallelHead(VocabParallelHead):
     token_ids: list[int]
     lora_scale = 1.0
     tied_to: tuple[nn.Module, ...] = ()
@@ -171,7 +182,7 @@ class AdaptedSplitHead(SplitHead):
     def shard(self) -> Tensor:
         owner: Any = self.tied_to[0] if self.tied_to else self
         weight = super().shard()
-        rows, is_own = self.own(on_device(self.token_ids, weight.device))
-        # Each rank finds the gradient of its own rows only.
-        changes = SumBackward.apply(owner.lora_rows, self.group) * owner.lora_scale
-        return weight.index_add(0, rows, (changes * is_own[:, None]).to(weight.dtype))
+        rows, is_local = self.to_local_rows(on_device(self.token_ids, weight.device))
+        # Each rank computes the gradient only of the rows in its shard.
+        changes = AllReduceInBackward.apply(owner.lora_rows, self.group) * owner.lora_scale
+        return weight.index_add(0, rows, (changes * is_local[:, None]).to(weight.dtype))

@@ -1,11 +1,13 @@
-"""The processes of a run: joining them, agreeing among them, and ending together."""
+"""The processes of a run: how they find each other, exchange values, and exit together."""
 
 import contextlib
 import functools
 import os
 import sys
 import threading
+import time
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
@@ -15,29 +17,38 @@ import torch.distributed as dist
 
 from stoker import console
 from stoker.config.settings import ParallelSettings
-from stoker.console import tr
-from stoker.distributed.dtensor import rank_and_size
-from stoker.distributed.launcher import launched_ranks, restarts_on_failure, separate_srun_tasks
-from stoker.distributed.rendezvous import FinalStatus, init_process_group, open_store
 from stoker.distributed.watchdog import Watchdog
+from stoker.dtensor import rank_and_size
+from stoker.environment import (
+    launched_rank,
+    launched_ranks,
+    local_rank,
+    restarts_on_failure,
+    separate_srun_tasks,
+)
 from stoker.errors import StokerError, explaining_os_errors
+from stoker.i18n import current_language, language, tr
 
 Result = TypeVar("Result")
 
-# Ranks may wait hours for rank 0 to tokenise. Other threads detect dead and hung ranks.
-PATIENCE = timedelta(days=365)
+# Ranks may wait hours for rank 0 to tokenise. `Watchdog` and `_watch_neighbour` detect failures.
+HOST_GROUP_TIMEOUT = timedelta(days=365)
+
+JOIN_SECONDS = 1800
+DEFAULT_PORT = "29500"
+_PROCESS_ID = uuid.uuid4().hex
 
 
 class _SharedError(StokerError):
-    """Raised on every rank at the same point."""
+    """An error that every rank raises at the same point, so only rank 0 prints it."""
 
 
 class World:
-    """One process, unless `join_world` finds more. Control messages go over gloo, on the host."""
+    """This rank, and collectives of Python values. They go over gloo, so they never sync a GPU."""
 
     def __init__(self) -> None:
         self.rank, self.size = rank_and_size()
-        self.is_leader = self.rank == 0
+        self.is_rank0 = self.rank == 0
         self._control, self._failures = self.new_host_group(), self.new_host_group()
         self.final_status = FinalStatus(None)
         self.watchdog: Watchdog | None = None
@@ -46,31 +57,32 @@ class World:
         return self.watchdog.paused() if self.watchdog else contextlib.nullcontext()
 
     def new_host_group(self) -> Any:
-        """A thread that talks to other ranks needs a group of its own."""
-        return dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        """Returns a new gloo group. Each thread that talks to other ranks needs its own."""
+        return dist.new_group(backend="gloo", timeout=HOST_GROUP_TIMEOUT) if self.size > 1 else None
 
-    def from_leader(self, work: Callable[[], Result]) -> Result:
+    def run_on_rank0(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on rank 0, and broadcasts its result or its error."""
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None, None]
-        if self.is_leader:
+        result = failure = None
+        if self.is_rank0:
             try:
                 with explaining_os_errors():
-                    outcome[0] = work()
+                    result = work()
             except StokerError as error:
-                outcome[1] = str(error)
+                failure = error.message
+        outcome: list[Any] = [result, failure]
         dist.broadcast_object_list(outcome, 0, self._control)
         if outcome[1] is not None:
             raise _SharedError(outcome[1])
         return outcome[0]
 
     def fail(self, error: StokerError) -> NoReturn:
-        """For an error that every rank has met at the same point, so that it is shown once."""
-        raise error if self.size == 1 else _SharedError(str(error))
+        """Raises an error that every rank has met at the same point, so that it is shown once."""
+        raise error if self.size == 1 else _SharedError(error.message)
 
-    def all_came(self, seconds: float = 60) -> bool:
-        """A barrier with a timeout: whether every rank hit the same failure."""
+    def barrier_within(self, seconds: float = 60) -> bool:
+        """Returns whether all ranks arrive in time, which shows that all met the same failure."""
         if self.size > 1:
             try:
                 dist.monitored_barrier(self._failures, timedelta(seconds=seconds))
@@ -78,17 +90,17 @@ class World:
                 return False
         return True
 
-    def gathered(self, own: Result) -> list[Result]:
+    def all_gather(self, local_value: Result) -> list[Result]:
         """Every rank's value, in order of rank."""
-        values = [own] * self.size
+        values = [local_value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, own, self._control)
+            dist.all_gather_object(values, local_value, self._control)
         return values
 
-    def total(self, *values: float) -> list[float]:
+    def all_reduce_sum(self, *values: float) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
 
-    def highest(self, *values: float) -> list[float]:
+    def all_reduce_max(self, *values: float) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def _reduce(self, values: tuple[float, ...], operation: Any) -> list[float]:
@@ -101,56 +113,55 @@ class World:
 
 @contextlib.contextmanager
 def join_world(parallel: ParallelSettings) -> Iterator[World]:
+    """Joins the other ranks, if there are any. An error on any rank then ends them all."""
     if launched_ranks() == 1:
-        with _alone() as world:
+        with _single_process() as world:
             yield world
         return
     store = open_store()
-    own_store = init_process_group(store, parallel.backend, parallel.timeout)
+    launch_store = init_process_group(store, parallel.backend, parallel.timeout)
     world = World()
     world.final_status = FinalStatus(store)
-    world.watchdog = Watchdog(
-        own_store, parallel.timeout, functools.partial(_end_over_hang, world, parallel.timeout)
-    )
-    leave = _watch_neighbour(world)
+    on_hang = functools.partial(_exit_on_hang, world, parallel.timeout, current_language())
+    world.watchdog = Watchdog(launch_store, parallel.timeout, on_hang)
+    say_goodbye = _watch_neighbour(world)
     try:
-        with console.muted(not world.is_leader), explaining_os_errors():
-            if status := world.from_leader(lambda: _earlier_ending(world)):
-                world.total(0)
+        with console.muted(not world.is_rank0), explaining_os_errors():
+            if status := world.run_on_rank0(lambda: _earlier_exit_status(world)):
+                world.all_reduce_sum(0)  # a barrier
                 _exit_now(status)
             yield world
     except _SharedError as error:
         # Print before any rank exits, since the launcher then kills them all.
-        if world.is_leader:
-            console.error(str(error))
+        if world.is_rank0:
+            console.error(error.message)
             world.final_status.record(2)
-        world.total(0)
+        world.all_reduce_sum(0)  # a barrier
         _exit_now(2)
     except (StokerError, OSError) as error:
-        console.error(f"rank {world.rank}: {error}")
+        console.error(tr("rank {rank}: {error}", rank=world.rank, error=error))
         _exit_now(2)
     except BaseException:
         traceback.print_exc()
         _exit_now(1)
     world.watchdog.close()
-    leave()
+    say_goodbye()
     dist.destroy_process_group()
 
 
 @contextlib.contextmanager
-def _alone() -> Iterator[World]:
+def _single_process() -> Iterator[World]:
     world = World()
     if tasks := separate_srun_tasks():
         console.note(
             tr(
-                f"srun has started {tasks} tasks, and each is a run of its own. For one run over "
+                "srun has started {tasks} tasks, and each is a run of its own. For one run over "
                 "all of them, export MASTER_ADDR as the first node's name, or use torchrun.",
-                f"srun 启动了 {tasks} 个任务，每个任务都是一次独立的训练。若要合成一次训练，"
-                "请把 MASTER_ADDR 设为第一个节点的名字，或改用 torchrun。",
+                tasks=tasks,
             )
         )
     world.final_status = FinalStatus(open_store() if restarts_on_failure() else None)
-    if status := _earlier_ending(world):
+    if status := _earlier_exit_status(world):
         raise SystemExit(status)
     try:
         yield world
@@ -159,43 +170,61 @@ def _alone() -> Iterator[World]:
         raise
 
 
-def _earlier_ending(world: World) -> int:
-    if status := world.final_status.of_earlier_start():
-        console.error(f"The run ended on purpose, with status {status}, so it is not restarted.")
+def _earlier_exit_status(world: World) -> int:
+    if status := world.final_status.from_earlier_launch():
+        console.error(
+            tr(
+                "The run ended on purpose, with status {status}, so it is not restarted.",
+                status=status,
+            )
+        )
     return status
 
 
-def _end_over_hang(world: World, timeout: float, culprit: str) -> None:
-    console.error(
-        f"rank {world.rank} has waited {timeout:g} seconds (parallel.timeout) for {culprit}. "
-        "Check that rank's node, then run the same command to resume."
-    )
+def _exit_on_hang(world: World, timeout: float, lang: str, stuck_ranks: str) -> None:
+    with language(lang):  # A thread does not inherit the language.
+        console.error(
+            tr(
+                "rank {rank} has waited {seconds:g} seconds (parallel.timeout) for {stuck}. "
+                "Check that rank's node, then run the same command to resume.",
+                rank=world.rank,
+                seconds=timeout,
+                stuck=stuck_ranks,
+            )
+        )
     _exit_now(1)
 
 
 def _watch_neighbour(world: World) -> Callable[[], None]:
-    """End this process if the rank before it dies, which NCCL would wait minutes to notice.
+    """Ends this process if the rank before it dies, which NCCL would wait minutes to notice.
 
-    Returns the function that says goodbye to the next rank.
+    Returns a function to call on a clean exit, which tells the next rank that this is no crash.
     """
-    ring = world.new_host_group()
-    before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+    ring, lang = world.new_host_group(), current_language()
+    previous_rank, next_rank = (world.rank - 1) % world.size, (world.rank + 1) % world.size
 
     def wait_for_goodbye() -> None:
         try:
-            dist.recv(torch.zeros(1), before, ring)
+            dist.recv(torch.zeros(1), previous_rank, ring)
         except RuntimeError:
-            console.error(f"rank {world.rank} ends because rank {before} has ended.")
+            with language(lang):
+                console.error(
+                    tr(
+                        "rank {rank} ends because rank {other} has ended.",
+                        rank=world.rank,
+                        other=previous_rank,
+                    )
+                )
             _exit_now(1)
 
     watcher = threading.Thread(target=wait_for_goodbye, daemon=True)
     watcher.start()
 
-    def leave() -> None:
-        dist.send(torch.zeros(1), after, ring)
+    def say_goodbye() -> None:
+        dist.send(torch.zeros(1), next_rank, ring)
         watcher.join()
 
-    return leave
+    return say_goodbye
 
 
 def _exit_now(status: int) -> NoReturn:
@@ -203,3 +232,79 @@ def _exit_now(status: int) -> NoReturn:
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)
+
+
+def open_store() -> dist.Store:
+    """Connects to the job's key-value store, which torchrun keeps across restarts."""
+    url, timeout = "env://", timedelta(seconds=JOIN_SECONDS)
+    if "MASTER_ADDR" in os.environ and "MASTER_PORT" not in os.environ:
+        url = f"tcp://{os.environ['MASTER_ADDR']}:{DEFAULT_PORT}"
+    return next(dist.rendezvous(url, launched_rank(), launched_ranks(), timeout=timeout))[0]
+
+
+def init_process_group(store: dist.Store, backend: str, timeout: float) -> dist.Store:
+    """Returns the part of `store` that belongs to this launch of the job."""
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    if backend == "nccl" and not has_nccl:
+        raise StokerError("The backend nccl needs CUDA GPUs, and there are none here. Use gloo.")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(local_rank() % torch.cuda.device_count())
+    rank, size = launched_rank(), launched_ranks()
+    store = dist.PrefixStore(_agree_on_launch_id(store, rank, size), store)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if has_nccl and backend != "gloo" else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        # The watchdog must time out first, since it can name the rank that hangs.
+        timeout=timedelta(seconds=max(2 * timeout, JOIN_SECONDS)),
+    )
+    return store
+
+
+def _agree_on_launch_id(store: dist.Store, rank: int, size: int) -> str:
+    """Returns an id that only the ranks of this launch share.
+
+    After a restart the store still holds dead workers' addresses, and nodes count restarts
+    differently. So each rank posts a fresh random id, and rank 0 answers it with its own.
+    """
+    random_id = uuid.uuid4().hex
+    if rank != 0:
+        store.set(f"stoker/asks/{rank}", random_id)
+        launch_id = store.get(f"stoker/answers/{random_id}").decode()
+        store.add(f"stoker/joined/{launch_id}", 1)
+        return launch_id
+    deadline = time.monotonic() + JOIN_SECONDS
+    while store.add(f"stoker/joined/{random_id}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise StokerError(
+                "Not all {size} ranks started within {seconds} seconds.",
+                size=size,
+                seconds=JOIN_SECONDS,
+            )
+        for asker in store.multi_get([f"stoker/asks/{other}" for other in range(1, size)]):
+            store.set(f"stoker/answers/{asker.decode()}", random_id)
+        time.sleep(0.05)
+    return random_id
+
+
+class FinalStatus:
+    """Records an exit that was intended, since torchrun restarts after any non-zero status."""
+
+    def __init__(self, store: dist.Store | None) -> None:
+        self._store = store if restarts_on_failure() else None
+        # The key has the world size, since an elastic job that is resized also stops its workers,
+        # and must then restart.
+        self._key = f"stoker/ended/{launched_ranks()}"
+
+    def record(self, status: int) -> None:
+        if self._store is not None:
+            self._store.set(self._key, f"{status} {_PROCESS_ID}")
+
+    def from_earlier_launch(self) -> int:
+        """Returns the status that an earlier launch recorded, or 0 if there is none."""
+        if self._store is None or not self._store.check([self._key]):
+            return 0
+        status, process = self._store.get(self._key).decode().split()
+        # A status that this very process recorded does not count: its caller caught the error.
+        return 0 if process == _PROCESS_ID else int(status)

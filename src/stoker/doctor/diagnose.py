@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker.doctor.checks import judge
 from stoker.doctor.findings import Diagnosis
 from stoker.doctor.observe.observer import Observer
+from stoker.doctor.rules.live import judge
 
 
 class _SeenEnough(BaseException):
@@ -58,24 +58,19 @@ def diagnose(
     return judge(observer.record)
 
 
-def _on_host(value: Any) -> Any:
-    return (
-        value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-    )
-
-
 @contextlib.contextmanager
 def _restoring(model: nn.Module, optimizers: list[Optimizer], scheduler: Any) -> Iterator[None]:
-    """The copies are kept in host memory, since the device may be nearly full."""
+    """Restores all training state afterwards. Copies stay on the host, as the GPU may be full."""
     gradients = {weight: weight.grad for weight in model.parameters()}
-    states = [{p: dict(state) for p, state in each.state.items()} for each in optimizers]
-    live = [*gradients, *gradients.values(), *model.buffers()]
-    live += [value for each in states for state in each.values() for value in state.values()]
-    copies = [(tensor, _on_host(tensor)) for tensor in live if isinstance(tensor, Tensor)]
-    groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]
+    states = [{p: dict(state) for p, state in optimizer.state.items()} for optimizer in optimizers]
+    tensors = [*gradients, *gradients.values(), *model.buffers()]
+    for optimizer_state in states:
+        tensors += [value for state in optimizer_state.values() for value in state.values()]
+    copies = [(t, t.detach().to("cpu", copy=True)) for t in tensors if isinstance(t, Tensor)]
+    groups = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
     modes = {module: module.training for module in model.modules()}
     schedule = scheduler and copy.deepcopy(scheduler.state_dict())
-    seeds = random.getstate(), np.random.get_state()
+    rng_states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
             yield
@@ -84,14 +79,14 @@ def _restoring(model: nn.Module, optimizers: list[Optimizer], scheduler: Any) ->
             tensor.detach().copy_(values)
         for weight, gradient in gradients.items():
             weight.grad = gradient
-        for each, state in zip(optimizers, states, strict=True):
-            each.state.clear()
-            each.state.update(state)
+        for optimizer, state in zip(optimizers, states, strict=True):
+            optimizer.state.clear()
+            optimizer.state.update(state)
         for group, settings in groups:
             group.update(settings)
         for module, training in modes.items():
             module.training = training
         if scheduler is not None:
             scheduler.load_state_dict(schedule)
-        random.setstate(seeds[0])
-        np.random.set_state(seeds[1])
+        random.setstate(rng_states[0])
+        np.random.set_state(rng_states[1])

@@ -1,11 +1,11 @@
-"""What the doctor says, in English and Chinese, and how a set of checks becomes a diagnosis."""
+"""What the doctor says, and how a set of checks becomes a diagnosis."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from stoker.console import Text
+from stoker.i18n import Message
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -17,45 +17,55 @@ JSON_VERSION = 1
 class Finding:
     code: str
     severity: Severity
-    message: Text  # what was measured, what it should be, and why it matters
-    fix: Text
+    message: Message  # what was measured, what it should be, and why it matters
+    fix: Message
     evidence: dict[str, Any] = field(default_factory=dict)
 
 
 class Skipped(Exception):
-    """Raised by a check that lacks what it needs. It then never counts as passed."""
+    """Raised by a check that lacks what it needs. The check then does not count as passed."""
 
-    def __init__(self, en: str, zh: str) -> None:
-        super().__init__(en)
-        self.reason = Text(en, zh)
+    def __init__(self, template: str, /, **values: Any) -> None:
+        self.reason = Message(template, **values)
+        super().__init__(self.reason)
 
 
 class Inapplicable(Skipped):
-    """The run has nothing for this check to judge, so its absence is no gap."""
+    """The run has nothing for this check to judge, so skipping it does not weaken the verdict."""
 
 
-def failure(error: Exception) -> Text:
+def sentences(*parts: Message) -> Message:
+    """Joins whole sentences. English puts a space between them, and Chinese none."""
+    text, *rest = parts
+    for part in rest:
+        text = Message("{text} {next_sentence}", text=text, next_sentence=part)
+    return text
+
+
+def failure(error: Exception) -> Message:
     cause = f"{type(error).__name__}: {error}".splitlines()[0]
-    return Text(f"it failed inside Stoker ({cause})", f"Stoker 内部出错（{cause}）")
+    return Message("it failed inside Stoker ({cause})", cause=cause)
 
 
 SEVERITY_LABELS = {
-    "error": Text("error", "错误"),
-    "warning": Text("warning", "警告"),
-    "note": Text("note", "提示"),
+    "error": Message("error"),
+    "warning": Message("warning"),
+    "note": Message("note"),
 }
 
 
 @dataclass
 class Diagnosis:
+    """The findings about one run, and which checks could be made."""
+
     findings: list[Finding] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
-    skipped: dict[str, Text] = field(default_factory=dict)
+    skipped: dict[str, Message] = field(default_factory=dict)
     failed: list[str] = field(default_factory=list)  # those of `skipped` that raised
-    context: list[Text] = field(default_factory=list)  # what was examined; is the loss normal?
-    gaps: list[str] = field(default_factory=list)  # those of `skipped` that apply and matter most
-    task: str | None = None  # of a live run
-    closing: list[Text] = field(default_factory=list)  # what --prove and --resume have to say
+    context: list[Message] = field(default_factory=list)  # the summary above the findings
+    gaps: list[str] = field(default_factory=list)  # the important checks among `skipped`
+    task: str | None = None  # what a live run trains, such as "causal"
+    closing: list[Message] = field(default_factory=list)  # what --prove and --resume have to say
     proof: dict[str, Any] | None = None
 
     @classmethod
@@ -65,7 +75,7 @@ class Diagnosis:
         evidence: Evidence,
         important: Collection[str] = (),
     ) -> "Diagnosis":
-        """`checks` is by code, with causes before their symptoms."""
+        """Runs `checks`, a table by finding code in which causes come before their symptoms."""
         diagnosis = cls()
         for code, check in checks.items():
             try:
@@ -73,7 +83,7 @@ class Diagnosis:
                 diagnosis.checked.append(code)
             except Skipped as skipped:
                 if any(finding.code == code for finding in diagnosis.findings):
-                    diagnosis.checked.append(code)  # Its first part has found something.
+                    diagnosis.checked.append(code)  # It yielded a finding before it skipped.
                     continue
                 diagnosis.skipped[code] = skipped.reason
                 if code in important and not isinstance(skipped, Inapplicable):
@@ -87,61 +97,63 @@ class Diagnosis:
         return diagnosis
 
     def add(self, findings: Iterable[Finding], checked: str) -> None:
-        """What a later experiment has found, unless it is known already."""
-        known = [(each.code, each.evidence.get("lost")) for each in self.findings]
+        """Adds the findings of a later experiment, except those that are known already."""
+        known = [(finding.code, finding.evidence.get("lost")) for finding in self.findings]
         self.findings += [f for f in findings if (f.code, f.evidence.get("lost")) not in known]
         self.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-        self.checked += [] if checked in self.checked else [checked]
+        if checked not in self.checked:
+            self.checked.append(checked)
 
-    def add_context(self, describe: Callable[[], Iterable[Text]]) -> None:
+    def add_context(self, describe: Callable[[], Iterable[Message]]) -> None:
         try:
             self.context += describe()
         except Exception as error:
-            why = failure(error)
-            self.context.append(Text(f"No summary: {why}.", f"没有摘要：{why.zh}。"))
+            self.context.append(Message("No summary: {why}.", why=failure(error)))
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
 
-    def verdict(self) -> Text:
+    def verdict(self) -> Message:
         errors, warnings = (sum(f.severity == s for f in self.findings) for s in SEVERITIES[:2])
         if errors:
-            return Text(
-                f"This run is broken: {errors} error(s) and {warnings} warning(s).",
-                f"这次训练有问题：{errors} 个错误，{warnings} 个警告。",
+            return Message(
+                "This run is broken: {errors} error(s) and {warnings} warning(s).",
+                errors=errors,
+                warnings=warnings,
             )
         if not self.checked:
-            return Text("Nothing could be examined.", "没有可检查的内容。")
+            return Message("Nothing could be examined.")
         if self.gaps:
-            gaps = ", ".join(self.gaps)
-            return Text(
-                f"Only partly examined: {gaps} could not be checked. The other "
-                f"{len(self.checked)} check(s) found no error; {warnings} warning(s).",
-                f"只检查了一部分：{gaps} 无法检查。"
-                f"其余 {len(self.checked)} 项检查未发现错误；{warnings} 个警告。",
+            return Message(
+                "Only partly examined: {gaps} could not be checked. The other {count} check(s) "
+                "found no error; {warnings} warning(s).",
+                gaps=", ".join(self.gaps),
+                count=len(self.checked),
+                warnings=warnings,
             )
-        return Text(
-            f"No error in {len(self.checked)} check(s); {warnings} warning(s).",
-            f"{len(self.checked)} 项检查未发现错误；{warnings} 个警告。",
+        return Message(
+            "No error in {count} check(s); {warnings} warning(s).",
+            count=len(self.checked),
+            warnings=warnings,
         )
 
     def lines(self, lang: str = "en") -> list[tuple[str, str]]:
-        """Each line with its role: a severity, or verdict, text, fix or aside."""
+        """Returns each line with its style: a severity, or verdict, text, fix or aside."""
         lines = [("verdict", self.verdict().in_language(lang))]
         lines += [("aside", text.in_language(lang)) for text in self.context]
         for finding in self.findings:
             label = SEVERITY_LABELS[finding.severity].in_language(lang)
-            fix = Text("Fix: ", "修复：").in_language(lang) + finding.fix.in_language(lang)
+            fix = Message("Fix: ").in_language(lang) + finding.fix.in_language(lang)
             lines += [("text", ""), (finding.severity, f"{label}: {finding.code}")]
             lines += [("text", f"  {finding.message.in_language(lang)}"), ("fix", f"  {fix}")]
         if self.skipped:
-            lines += [("text", ""), ("aside", Text("Not checked:", "未检查：").in_language(lang))]
+            lines += [("text", ""), ("aside", Message("Not checked:").in_language(lang))]
         for reason in dict.fromkeys(self.skipped.values()):
-            codes = ", ".join(code for code, each in self.skipped.items() if each == reason)
+            codes = ", ".join(code for code, why in self.skipped.items() if why == reason)
             lines.append(("aside", f"  {codes}: {reason.in_language(lang)}"))
         if self.closing:
-            lines += [("text", ""), *(("text", each.in_language(lang)) for each in self.closing)]
+            lines += [("text", ""), *(("text", line.in_language(lang)) for line in self.closing)]
         return lines
 
     def __str__(self) -> str:
@@ -170,9 +182,9 @@ class Diagnosis:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Turns NaN and infinity into strings, since JSON has neither."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
+        return [_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

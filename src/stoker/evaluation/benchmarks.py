@@ -1,7 +1,5 @@
 """`stoker eval` on benchmarks: files of multiple-choice questions, and lm-eval's tasks."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,160 +15,162 @@ from stoker.data.pretrain.indexed import IndexedTokens
 from stoker.data.pretrain.store import store_file
 from stoker.data.sources import find_tables, require_paths
 from stoker.device import choose_compute
-from stoker.doctor.logs.run_folder import EVENTS
 from stoker.errors import StokerError
-from stoker.evaluation.contamination import check_contamination
-from stoker.evaluation.likelihood import Scorer
-from stoker.evaluation.multiple_choice import Asking, Benchmark, benchmark_names, with_error
-from stoker.evaluation.request import PREDICTIONS_FILE, Request, show_figure
+from stoker.evaluation.likelihood import LikelihoodScorer
+from stoker.evaluation.multiple_choice import (
+    Benchmark,
+    BenchmarkOptions,
+    benchmark_names,
+    check_contamination,
+    format_with_stderr,
+)
+from stoker.evaluation.request import (
+    EvalOptions,
+    require_seq_len_fits,
+    show_result,
+    write_predictions,
+)
 from stoker.extras import import_extra
-from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.trained import Trained
+from stoker.i18n import tr
+from stoker.models.loading import SavedModel
 
 CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 1024, 8192
 
 
-def on_questions(trained: Trained, given: dict[str, Any], request: Request) -> dict[str, Any]:
-    settings = _settings(trained, given)
+def evaluate_questions(
+    saved_model: SavedModel, overrides: dict[str, Any], request: EvalOptions
+) -> dict[str, Any]:
+    settings = _settings(saved_model, overrides)
     data, shots, seq_len = settings.data, settings.eval.shots, settings.train.seq_len
     paths = find_tables(require_paths(data.path), data, "test").show("test").files
-    read = [read_questions(path, data) for path in paths]
-    show_files(read)
+    files = [read_questions(path, data) for path in paths]
+    show_files(files)
     if settings.eval.tokens:
-        console.note("eval.tokens does not limit questions; --limit does.")
+        console.note(tr("eval.tokens does not limit questions; --limit does."))
     by_letter = request.choices == "letters"
-    asking = Asking(seq_len, shots, settings.train.seed, by_letter, request.limit)
-    parts = [
-        Benchmark.of(name, [file], trained.tokenizer, trained.settings, asking)
-        for name, file in zip(benchmark_names(paths), read, strict=True)
+    options = BenchmarkOptions(seq_len, shots, settings.train.seed, by_letter, request.limit)
+    benchmarks = [
+        Benchmark.of(name, [file], saved_model.tokenizer, saved_model.settings, options)
+        for name, file in zip(benchmark_names(paths), files, strict=True)
     ]
-    whole = Benchmark("all", [posed for part in parts for posed in part.posed])
-    contamination = _contamination(trained, whole)
+    combined = Benchmark("all", [item for benchmark in benchmarks for item in benchmark.items])
+    contamination = _contamination(saved_model, combined)
     console.say()
 
-    scorer = _scorer(trained, settings)
-    with console.progress_bar("Scoring", len(whole.posed)) as show:
-        log_probs = scorer.score(whole.groups, on_progress=show).log_probs
-    ends = np.cumsum([sum(map(len, part.groups)) for part in parts])
-    by_file = zip(parts, np.split(log_probs, ends[:-1]), strict=True)
-    scores = whole.scores(log_probs) | {
+    scorer = _scorer(saved_model, settings)
+    with console.progress_bar(tr("Scoring"), len(combined.items)) as show_progress:
+        log_probs = scorer.score(combined.groups, on_progress=show_progress).log_probs
+    ends = np.cumsum([sum(map(len, benchmark.groups)) for benchmark in benchmarks])
+    by_file = zip(benchmarks, np.split(log_probs, ends[:-1]), strict=True)
+    scores = combined.scores(log_probs) | {
         "shots": shots,
-        "skipped": sum(len(file.skipped) for file in read),
-        "files": {part.name: part.scores(own) for part, own in by_file},
+        "skipped": sum(len(file.skipped) for file in files),
+        "files": {benchmark.name: benchmark.scores(values) for benchmark, values in by_file},
         "contamination": contamination,
     }
-    _show(scores, sum(len(file.questions) for file in read), seq_len)
+    _show_accuracy(scores, sum(len(file.questions) for file in files), seq_len)
     if request.predictions:
-        _write_predictions(request.predictions, whole, log_probs)
+        write_predictions(request.predictions, combined.predictions(log_probs))
+        show_result(tr("predictions"), str(request.predictions))
         scores["predictions"] = str(request.predictions)
     return scores
 
 
-def on_tasks(trained: Trained, given: dict[str, Any], request: Request) -> dict[str, Any]:
-    if given.get("data.path") or request.predictions or request.choices:
+def evaluate_tasks(
+    saved_model: SavedModel, overrides: dict[str, Any], request: EvalOptions
+) -> dict[str, Any]:
+    if overrides.get("data.path") or request.predictions or request.choices:
         raise StokerError(
             "lm-eval's tasks bring their own data and prompts. With --tasks, leave out "
             "--data.path, --choices and --predictions."
         )
     import_extra("lm_eval", "lm-eval", "--tasks")
-    from stoker.evaluation.lm_eval_model import StokerLM
-    from stoker.evaluation.lm_eval_tasks import Tasks
+    from stoker.evaluation.lm_eval import StokerLM, Tasks
 
-    settings, tasks = _settings(trained, given), Tasks(request.tasks, request.include_path)
-    train, scorer = settings.train, _scorer(trained, settings)
-    model = StokerLM(scorer, trained.tokenizer, train.seq_len, train.seed, request.max_new_tokens)
-    scores = tasks.run(model, given.get("eval.shots"), request.limit)
-    _show_shortened(model.shortened, train.seq_len)
+    settings, tasks = _settings(saved_model, overrides), Tasks(request.tasks, request.include_path)
+    train, scorer = settings.train, _scorer(saved_model, settings)
+    model = StokerLM(
+        scorer, saved_model.tokenizer, train.seq_len, train.seed, request.max_new_tokens
+    )
+    scores = tasks.run(model, overrides.get("eval.shots"), request.limit)
+    _show_truncated(model.truncated_prompts, train.seq_len)
     return scores
 
 
-def _settings(trained: Trained, given: dict[str, Any]) -> Settings:
-    """The run's seed, so that the shots are those of its validations."""
-    model, seed = trained.settings, (trained.run_settings or Settings()).train.seed
-    settings = Settings.from_flat({"train.seq_len": model.context, "train.seed": seed} | given)
-    if model.has_position_table and settings.train.seq_len > model.context:
-        raise StokerError(
-            f"train.seq_len is {settings.train.seq_len}, and the model has {model.context} "
-            "positions."
-        )
-    if "data.parse_special_tokens" in given:
-        parse = settings.data.parse_special_tokens
-        trained.tokenizer.use(replace(trained.tokenizer.prompting, parse_special_tokens=parse))
+def _settings(saved_model: SavedModel, overrides: dict[str, Any]) -> Settings:
+    """The default seed is the run's, so that the few-shot examples are those of its validations."""
+    seed = (saved_model.run_settings or Settings()).train.seed
+    defaults = {"train.seq_len": saved_model.settings.context, "train.seed": seed}
+    settings = Settings.from_flat(defaults | overrides)
+    require_seq_len_fits(settings.train.seq_len, saved_model.settings)
+    if "data.parse_special_tokens" in overrides:
+        tokenizer, parse = saved_model.tokenizer, settings.data.parse_special_tokens
+        tokenizer.use(replace(tokenizer.prompting, parse_special_tokens=parse))
     return settings
 
 
-def _scorer(trained: Trained, settings: Settings) -> Scorer:
+def _scorer(saved_model: SavedModel, settings: Settings) -> LikelihoodScorer:
     compute, train = choose_compute(settings.train), settings.train
     tokens = CPU_MICRO_BATCH_TOKENS if compute.device.type == "cpu" else GPU_MICRO_BATCH_TOKENS
     if train.micro_batch_size:
         tokens = train.micro_batch_size * train.seq_len
-    model = trained.for_inference(compute)
-    return Scorer(model, Collator.for_run(settings, trained.tokenizer, compute), tokens)
+    model = saved_model.for_inference(compute)
+    collate = Collator.for_run(settings, saved_model.tokenizer, compute)
+    return LikelihoodScorer(model, collate, tokens)
 
 
-def _contamination(trained: Trained, benchmark: Benchmark) -> dict[str, Any] | None:
-    """None where the training data is not at hand."""
-    if not (trained.checkpoint and trained.run_settings):
+def _contamination(saved_model: SavedModel, benchmark: Benchmark) -> dict[str, Any] | None:
+    """Searches the run's training data for the questions. Returns None if it is not at hand."""
+    if not (saved_model.checkpoint and saved_model.run_settings):
         return None
-    run = RunFolder(trained.checkpoint.path.parents[1])
-    cache = Cache.of_run(run.path, trained.run_settings.data.cache).folder
+    run = saved_model.checkpoint.run
+    cache = Cache.of_run(run.path, saved_model.run_settings.data.cache).folder
+    starts = list(run.events("start"))
     stores, lost = [], []
-    for saved in _stores_of(run):
-        places = Path(run.locate(saved)), cache / Path(saved).name  # The cache may have moved too.
-        if prefix := next((each for each in places if store_file(each, "bin").is_file()), None):
-            stores.append(IndexedTokens(prefix).tokens)
+    for prefix in starts[-1].get("stores", []) if starts else []:
+        # The run may have moved since it recorded the path, and so may its cache.
+        candidates = Path(run.locate(prefix)), cache / Path(prefix).name
+        if existing := [path for path in candidates if store_file(path, "bin").is_file()]:
+            stores.append(IndexedTokens(existing[0]).tokens)
         else:
-            lost.append(saved)
+            lost.append(prefix)
     if lost or not stores:
         console.note(
-            f"The run's tokenised data is gone ({', '.join(lost) or f'{EVENTS} names none'}), so "
-            "it is not known whether the model was trained on these questions."
+            tr(
+                "The run's tokenised data is gone ({paths}), so it is not known whether the model "
+                "was trained on these questions.",
+                paths=", ".join(lost) or tr("its log names none"),
+            )
         )
-    return check_contamination(benchmark.posed, trained.tokenizer, stores) if stores else None
+    return check_contamination(benchmark.items, saved_model.tokenizer, stores) if stores else None
 
 
-def _stores_of(run: RunFolder) -> Sequence[str]:
-    """Their prefixes, as the run's latest start recorded them."""
-    path, stores = run.path / EVENTS, []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        # A crash may have cut a line short.
-        if b'"event": "start"' in line and line.endswith(b"}"):
-            stores = json.loads(line).get("stores", [])
-    return stores
-
-
-def _show(scores: dict[str, Any], questions: int, seq_len: int) -> None:
+def _show_accuracy(scores: dict[str, Any], total_questions: int, seq_len: int) -> None:
+    metrics = "accuracy", "accuracy_norm"
     if len(by_file := scores["files"]) > 1:
         width = max(map(len, by_file)) + 2
-        for name, own in by_file.items():
-            both = "  ".join(f"{n} {with_error(own, n)}" for n in ("accuracy", "accuracy_norm"))
-            console.say(f"{name:{width}}{both}  ({own['questions']:,})")
+        for name, file_scores in by_file.items():
+            values = "  ".join(f"{m} {format_with_stderr(file_scores, m)}" for m in metrics)
+            console.say(f"{name:{width}}" + values + f"  ({file_scores['questions']:,})")
         console.say()
-    for name in "accuracy", "accuracy_norm":
-        show_figure(name, with_error(scores, name))
-    show_figure("chance", f"{scores['chance']:.4f}")
-    show_figure("questions", f"{scores['questions']:,} of {questions:,}, {scores['shots']}-shot")
-    _show_shortened(scores["shortened"], seq_len)
+    for metric in metrics:
+        show_result(metric, format_with_stderr(scores, metric))
+    show_result(tr("chance"), f"{scores['chance']:.4f}")
+    counts = tr(
+        "{scored:,} of {total:,}, {shots}-shot",
+        scored=scores["questions"],
+        total=total_questions,
+        shots=scores["shots"],
+    )
+    show_result(tr("questions"), counts)
+    _show_truncated(scores["shortened"], seq_len)
 
 
-def _show_shortened(prompts: int, seq_len: int) -> None:
+def _show_truncated(prompts: int, seq_len: int) -> None:
     if prompts:
-        show_figure("shortened", f"{prompts:,} prompts lost their start, to fit {seq_len:,} tokens")
-
-
-def _write_predictions(path: Path, benchmark: Benchmark, log_probs: np.ndarray) -> None:
-    rows = (
-        {
-            "place": each.place,
-            "question": each.question.text,
-            "choices": each.question.choices,
-            "gold": each.question.gold,
-            "prediction": each.chosen(own),
-            "log_likelihoods": own.tolist(),
-        }
-        for each, own in zip(benchmark.posed, benchmark.by_question(log_probs), strict=True)
-    )
-    PREDICTIONS_FILE.write(
-        path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    )
-    show_figure("predictions", str(path))
+        text = tr(
+            "{prompts:,} prompts lost their start, to fit {seq_len:,} tokens",
+            prompts=prompts,
+            seq_len=seq_len,
+        )
+        show_result(tr("truncated"), text)

@@ -1,8 +1,8 @@
-"""Telling a model's answer, which scores and rewards read, from the reasoning before it."""
+"""Separating a model's reasoning (`<think>...</think>`) from its answer, which is what counts."""
 
 import re
 
-MARKER_TOKENS = 32  # A tag that opens reasoning fits in so many tokens, even a byte at a time.
+MAX_TAG_TOKENS = 32  # An opening tag fits in this many tokens, even at one token a byte.
 
 _WORD = r"(?:\w+:)?(?:think|thinking|thoughts?|reasoning|scratchpad)"
 _OPENS = re.compile(
@@ -24,19 +24,17 @@ _ANSWER_TAGS = re.compile(
 )
 
 
-def opens_reasoning(prompt: str) -> bool:
-    """Whether the model's first word is already reasoning, as under DeepSeek-R1's template."""
-    return bool(opening_of(prompt))
+def open_reasoning_tag(prompt: str) -> str:
+    """Returns the opening tag, such as `<think>\\n`, that the prompt ends with, or else "".
 
-
-def opening_of(prompt: str) -> str:
-    """The tag that opens reasoning at the prompt's end, if any, with the white space after it."""
+    DeepSeek-R1's template ends so, and the model's first word is then already reasoning.
+    """
     end = len(prompt.rstrip())
     return next((prompt[m.start() :] for m in _OPENS.finditer(prompt) if m.end() == end), "")
 
 
 def after_reasoning(text: str, is_open: bool = False) -> str:
-    """What follows the last reasoning. Reasoning that never ends is followed by nothing."""
+    """Returns the text after the last reasoning, or "" if that reasoning never ends."""
     *reasoning, rest = _CLOSES.split(text)
     if is_open and not reasoning:
         return ""
@@ -44,21 +42,22 @@ def after_reasoning(text: str, is_open: bool = False) -> str:
 
 
 def tagged_answer(text: str) -> str | None:
-    """What stands in the last `<answer>` tags, or the like."""
-    start, found = 0, None
+    """Returns the contents of the last `<answer>` tags or their like, if there are any."""
+    start, answer = 0, None
     for tag in _ANSWER_TAGS.finditer(text):
         is_closing = tag[1] is not None
-        found = text[start : tag.start()] if is_closing else text[tag.end() :]
+        answer = text[start : tag.start()] if is_closing else text[tag.end() :]
         start = tag.end()
-    return found
+    return answer
 
 
 def answer_of(text: str, is_open: bool = False) -> str:
-    """`is_open` says that the prompt has opened the reasoning."""
+    """Strips reasoning and answer tags. `is_open` says that the prompt opened the reasoning."""
     rest = after_reasoning(text, is_open)
     tagged = tagged_answer(rest)
     return (rest if tagged is None else tagged).strip()
 
 
-def has_markers(text: str) -> bool:
-    return any(marks.search(text) for marks in (_OPENS, _CLOSES, _ANSWER_TAGS))
+def has_reasoning_tags(text: str) -> bool:
+    """Whether `text` has a tag such as `<think>`, `</think>` or `<answer>`."""
+    return any(tags.search(text) for tags in (_OPENS, _CLOSES, _ANSWER_TAGS))

@@ -10,22 +10,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.errors import StokerError
+from stoker.i18n import Message
 from stoker.inference.options import OPTIONS
 
-BLOCK_TOKENS = 256
+VOCAB_BLOCK = 256  # `PolicySampling` splits the vocabulary into blocks of this many tokens.
 
 
 class NonFiniteLogits(StokerError):
     def __init__(self) -> None:
         super().__init__(
-            "The model's output is NaN or infinite, so its weights are probably damaged. "
-            "`stoker doctor` on the checkpoint says which."
+            Message(
+                "The model's output is NaN or infinite, so its weights are probably damaged. "
+                "`stoker doctor` on the checkpoint says which."
+            )
         )
 
 
-class Draw(Protocol):
-    def __call__(self, logits: Tensor, texts: Mapping[int, Sequence[int]], /) -> list[int]:
-        """A token for each row of `logits`. `texts` has each row's number and tokens so far."""
+class SampleFunction(Protocol):
+    def __call__(self, logits: Tensor, sequences: Mapping[int, Sequence[int]], /) -> list[int]:
+        """Returns a token for each row of `logits`, [batch, vocab].
+
+        `sequences` maps the index of each row's prompt to its tokens so far, in the rows' order.
+        """
 
 
 @dataclass(frozen=True)
@@ -36,42 +42,44 @@ class Sampling:
     seed: int | None = None
     repetition_penalty: float = OPTIONS["repetition_penalty"].default
 
-    def penalised(self, logits: Tensor, text: Sequence[int]) -> Tensor:
-        """As in Transformers: once for each token that the text has, the prompt included."""
-        logits, seen = logits.float(), torch.tensor(list(set(text)), device=logits.device)
+    def penalised(self, logits: Tensor, sequence: Sequence[int]) -> Tensor:
+        """As in Transformers, each token of the sequence, prompt included, is penalised once."""
+        logits = logits.float()  # [vocab]
+        seen = torch.tensor(list(set(sequence)), device=logits.device)
         scores, penalty = logits[seen], self.repetition_penalty
-        lowered = torch.where(scores < 0, scores * penalty, scores / penalty)
-        return logits.index_copy(0, seen, lowered)
+        with_penalty = torch.where(scores < 0, scores * penalty, scores / penalty)
+        return logits.index_copy(0, seen, with_penalty)
 
     def probabilities(self, logits: Tensor) -> Tensor:
+        """Applies temperature, top-k and top-p to one row of logits, [vocab]."""
         logits = (logits.double() - logits.max()) / self.temperature
         if 0 < self.top_k < len(logits):
             logits[logits < logits.topk(self.top_k).values[-1]] = -torch.inf
         probs = logits.softmax(-1)
         if self.top_p < 1:
-            # Only the likeliest need sorting: all the rest together hold less than 1 - top_p.
+            # Tokens under this threshold sum to at most 1 - top_p, so they need no sorting.
             (likely,) = (probs > (1 - self.top_p) / len(probs)).nonzero(as_tuple=True)
             ordered, order = probs[likely].sort(descending=True)
             kept = likely[order[ordered.cumsum(-1) - ordered < self.top_p]]
             probs = torch.zeros_like(probs).index_copy_(0, kept, probs[kept])
         return probs / probs.sum()
 
-    def start(self) -> Draw:
-        """For one call to `generate`."""
+    def start(self) -> SampleFunction:
+        """Returns the function that samples, with fresh random state for one `generate` call."""
         generator = torch.Generator()
         generator.manual_seed(generator.seed() if self.seed is None else self.seed)
 
-        def draw(logits: Tensor, texts: Mapping[int, Sequence[int]]) -> list[int]:
+        def sample_batch(logits: Tensor, sequences: Mapping[int, Sequence[int]]) -> list[int]:
             if self.repetition_penalty != 1:
-                logits = torch.stack(list(map(self.penalised, logits, texts.values())))
+                logits = torch.stack(list(map(self.penalised, logits, sequences.values())))
             if self.temperature == 0:
-                return _likeliest(logits)
+                return _greedy(logits)
             return [self._sample(row, generator) for row in logits.cpu()]
 
-        return draw
+        return sample_batch
 
     def _sample(self, logits: Tensor, generator: torch.Generator) -> int:
-        # One random number, where `multinomial` would draw one for each token of the vocabulary.
+        # This takes one random number. `multinomial` would draw one for each vocabulary entry.
         cumulative = self.probabilities(logits).cumsum(-1)
         if not cumulative[-1].isfinite():
             raise NonFiniteLogits
@@ -79,45 +87,47 @@ class Sampling:
         return int(torch.searchsorted(cumulative, point, right=True))
 
 
-def _likeliest(logits: Tensor) -> list[int]:
-    best, places = logits.max(-1)
-    tokens = places.where(best.isfinite(), -1).tolist()  # Marked there, so that one read serves.
+def _greedy(logits: Tensor) -> list[int]:
+    best, ids = logits.max(-1)
+    # Marking NaN as -1 on the device saves a second synchronisation with the host.
+    tokens = ids.where(best.isfinite(), -1).tolist()
     if -1 in tokens:
         raise NonFiniteLogits
     return tokens
 
 
 class PolicySampling:
-    """For reinforcement learning: from the whole distribution, noting each log-probability.
+    """Samples for reinforcement learning: with no top-k or top-p, and recording log-probabilities.
 
-    Each row has a seed of its own, so its text does not depend on the rows beside it.
+    Each prompt has its own seed, so its completion does not depend on the rest of the batch.
     """
 
     def __init__(self, temperature: float, seeds: Sequence[int]) -> None:
         self.temperature = temperature
-        self._chances = [random.Random(seed) for seed in seeds]
+        self._rngs = [random.Random(seed) for seed in seeds]
         self.log_probs: list[list[float]] = [[] for _ in seeds]
 
-    def start(self) -> Draw:
-        return self._draw
+    def start(self) -> SampleFunction:
+        return self._sample
 
-    def _draw(self, logits: Tensor, texts: Mapping[int, Sequence[int]]) -> list[int]:
-        # First a block of tokens, then a token in it: that needs no sum over the whole vocabulary
-        # in order, and a rounding error seldom changes the outcome.
-        scores = F.pad(logits.float(), (0, -logits.size(1) % BLOCK_TOKENS), value=-torch.inf)
-        blocks = scores.div_(self.temperature).softmax(-1).unflatten(1, (-1, BLOCK_TOKENS))
-        chances = [[1 - self._chances[number].random() for _ in range(2)] for number in texts]
-        points = torch.tensor(chances, dtype=torch.float64)
-        block = _inverse_cdf(blocks.sum(-1).cpu(), points[:, :1])
-        inside = blocks[torch.arange(len(blocks)), block].cpu()
-        place = _inverse_cdf(inside, points[:, 1:])
-        log_probs = inside[torch.arange(len(inside)), place].log()
-        for number, log_prob in zip(texts, log_probs.tolist(), strict=True):
-            self.log_probs[number].append(log_prob)
-        return (block * BLOCK_TOKENS + place).tolist()
+    def _sample(self, logits: Tensor, sequences: Mapping[int, Sequence[int]]) -> list[int]:
+        # Sample a block of the vocabulary, then a token in it. That avoids a cumulative sum over
+        # the whole vocabulary, so a rounding error seldom changes the outcome.
+        scores = F.pad(logits.float(), (0, -logits.size(1) % VOCAB_BLOCK), value=-torch.inf)
+        probs = scores.div_(self.temperature).softmax(-1)
+        probs = probs.unflatten(1, (-1, VOCAB_BLOCK))  # [batch, blocks, VOCAB_BLOCK]
+        uniform = [[1 - self._rngs[index].random() for _ in range(2)] for index in sequences]
+        points = torch.tensor(uniform, dtype=torch.float64)  # [batch, 2]
+        block = _inverse_cdf(probs.sum(-1).cpu(), points[:, :1])  # [batch]
+        block_probs = probs[torch.arange(len(probs)), block].cpu()  # [batch, VOCAB_BLOCK]
+        offset = _inverse_cdf(block_probs, points[:, 1:])  # [batch]
+        log_probs = block_probs[torch.arange(len(block_probs)), offset].log()
+        for index, log_prob in zip(sequences, log_probs.tolist(), strict=True):
+            self.log_probs[index].append(log_prob)
+        return (block * VOCAB_BLOCK + offset).tolist()
 
 
 def _inverse_cdf(weights: Tensor, points: Tensor) -> Tensor:
-    """An index for each row. A row of NaN gives 0, and the guard then refuses the step."""
+    """Samples an index from each row. A row of NaN gives 0; the trainer then skips the step."""
     cumulative = weights.double().cumsum(-1)
     return (cumulative < points * cumulative[:, -1:]).sum(-1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stoker.errors import StokerError
-from stoker.monitor.monitor import Monitor, monitor_settings, take_up
+from stoker.monitor.monitor import Monitor, monitor_settings, resume_monitor
 
 VALIDATION_LOSSES = ("val_loss", "val/loss", "valid_loss", "validation_loss")
 
@@ -43,7 +43,7 @@ class MonitorCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        # Created at the first batch, since not every loader states its batch size.
+        # The monitor is created at the first batch, since not every loader states its batch size.
         if self._monitor is not None:
             return
         size = self._batch_size
@@ -53,7 +53,7 @@ class MonitorCallback(Callback):
         self._monitor = Monitor(
             pl_module, trainer.optimizers, self._out, global_batch_size=size, **self._options
         )
-        take_up(self._monitor, self._state, trainer.global_step)
+        resume_monitor(self._monitor, self._state, trainer.global_step)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -67,7 +67,7 @@ class MonitorCallback(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        """Comes before clipping, and after unscaling unless a fused optimizer does that itself."""
+        """Runs before clipping. Gradients are unscaled by now, except for a fused optimizer."""
         if self._monitor is not None and self._has_gradients:
             fused = getattr(optimizer, "_step_supports_amp_scaling", False)
             self._monitor.step(loss_scale=_loss_scale(trainer), unscaled=not fused)

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from stoker.errors import StokerError
-from stoker.monitor.monitor import Monitor, monitor_settings, take_up
+from stoker.monitor.monitor import Monitor, monitor_settings, resume_monitor
 
 STATE_KEY = "stoker.Monitor"
 
@@ -18,8 +18,8 @@ STATE_KEY = "stoker.Monitor"
 class MonitorCallback(TrainerCallback):
     """`Trainer(callbacks=[MonitorCallback("runs/mine")])`. `options` are those of `Monitor`.
 
-    No event carries the loss, and none falls between the backward pass and clipping. So for the
-    length of a run it wraps that Trainer's `training_step`, which ends just there and returns it.
+    No callback event carries the loss, or falls between the backward pass and clipping. So during
+    a run this wraps the Trainer's `training_step`, which ends at that point and returns the loss.
     """
 
     def __init__(
@@ -46,12 +46,12 @@ class MonitorCallback(TrainerCallback):
             trainer.model, trainer.optimizer, self._out, global_batch_size=size, **self._options
         )
         self._undo.callback(self._monitor.close)
-        take_up(self._monitor, state.stateful_callbacks.get(STATE_KEY), state.global_step)
+        resume_monitor(self._monitor, state.stateful_callbacks.get(STATE_KEY), state.global_step)
         self._undo.callback(setattr, trainer, "training_step", trainer.training_step)
         trainer.training_step = _monitored_step(trainer, self._monitor)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        # Checkpoints carry this. ExportableState would be restored only at the user's request.
+        # This goes into checkpoints. ExportableState would be restored only at the user's request.
         if self._monitor is not None:
             state.stateful_callbacks[STATE_KEY] = self._monitor.state_dict()
 
@@ -66,7 +66,7 @@ class MonitorCallback(TrainerCallback):
 
 def _monitored_step(trainer: Trainer, monitor: Monitor) -> Callable[..., Tensor]:
     training_step, accelerator = trainer.training_step, trainer.accelerator
-    micro_losses: list[Tensor] = []  # The Trainer's losses add up to the step's mean.
+    micro_losses: list[Tensor] = []  # Each is pre-divided, so their sum is the step's mean.
 
     def step(*args: Any, **kwargs: Any) -> Tensor:
         loss = training_step(*args, **kwargs)

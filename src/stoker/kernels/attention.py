@@ -1,4 +1,7 @@
-"""Causal attention within documents. Tensors are [batch, time, heads, head size].
+"""Causal attention within documents, and the choice of a kernel for it.
+
+q is [batch, time, heads, head_size], and k and v are [batch, time, kv_heads, head_size].
+SDPA is PyTorch's `scaled_dot_product_attention`.
 
 | Case                                        | Kernel                            |
 |---------------------------------------------|-----------------------------------|
@@ -22,25 +25,30 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stoker import torch_compat
-from stoker.kernels import cpu
+from stoker.kernels import switch
 from stoker.kernels.blocked_attention import blocked_attention
 from stoker.kernels.switch import is_fast
 
-_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_BACKENDS_WITHOUT_CUDNN = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 FLASH_HEAD_SIZES = range(8, 257, 8)
 
 
 class Documents(NamedTuple):
-    """The document boundaries in a packed row. Attention does not cross them."""
+    """The document boundaries in a packed sequence. Attention does not cross them."""
 
-    longest: int  # max_seqlen, the same for every batch so as to avoid recompiles.
-    cu_seqlens: Tensor | None = None  # Start offsets, then the end. None: all are `longest`.
-    host_cu_seqlens: Tensor | None = None  # A CPU copy, readable without a GPU sync.
-    # Documents that begin alike may hold that prefix once in the row. Attention then spreads the
-    # row out into whole documents by the first of these indices, and gathers it by the second.
+    longest: int  # This is max_seqlen. It is the same for every batch, to avoid recompiles.
+    # Each document's start, then the sequence's end. With None, every document is `longest` long.
+    cu_seqlens: Tensor | None = None
+    host_cu_seqlens: Tensor | None = None  # This CPU copy can be read without a GPU sync.
+    # Documents that begin alike may store that prefix only once. The first index expands the
+    # sequence into whole documents for attention, and the second compacts the result again.
     shared_prefixes: tuple[Tensor, Tensor] | None = None
-    token_weights: Tensor | None = None  # in a mixture's balancing loss
-    whole_length: int | None = None  # under context parallelism, where a rank has part of the row
+    token_weights: Tensor | None = None  # [time]: each token's weight in a MoE's balancing loss
+    whole_length: int | None = None  # the sequence's length before context parallelism split it
 
     @classmethod
     def of_lengths(cls, lengths: Sequence[int], longest: int | None = None) -> "Documents":
@@ -53,13 +61,13 @@ class Documents(NamedTuple):
         if self.host_cu_seqlens is None:
             return self
         moved = self.host_cu_seqlens.to(device, non_blocking=True)
-        for each in (moved, self.host_cu_seqlens):
+        for tensor in (moved, self.host_cu_seqlens):
             # The number of documents varies by batch, and must not cause recompiles.
-            torch_compat.mark_length_dynamic(each)
+            torch_compat.mark_length_dynamic(tensor)
         shared: Any = self.shared_prefixes
-        shared = shared and tuple(each.to(device, non_blocking=True) for each in shared)
-        for each in shared or ():
-            torch_compat.mark_length_dynamic(each)
+        shared = shared and tuple(tensor.to(device, non_blocking=True) for tensor in shared)
+        for tensor in shared or ():
+            torch_compat.mark_length_dynamic(tensor)
         return self._replace(cu_seqlens=moved, shared_prefixes=shared)
 
 
@@ -67,35 +75,41 @@ Mask = Documents | Tensor | None  # A tensor is an explicit attention mask. None
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, window: int | None = None
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, window: int | None = None
 ) -> Tensor:
-    """With a sliding `window`, a query sees only so many keys, its own included."""
+    """Returns q's shape. A query sees the last `window` keys, its own included, or else all."""
     sdpa = functools.partial(_sdpa, dropout=dropout, window=window)
     if not isinstance(mask, Documents):
-        return sdpa(query, key, value, mask)
+        return sdpa(q, k, v, mask)
+    # From here on, the batch is one packed sequence: [1, tokens, heads, head_size].
     if mask.shared_prefixes is not None:
-        spread, gather = mask.shared_prefixes
-        q, k, v = (each.index_select(1, spread) for each in (query, key, value))
-        whole = mask._replace(shared_prefixes=None)
-        return attention(q, k, v, whole, dropout, window).index_select(1, gather)
+        expand, compact = mask.shared_prefixes
+        q, k, v = (t.index_select(1, expand) for t in (q, k, v))
+        expanded = mask._replace(shared_prefixes=None)
+        return attention(q, k, v, expanded, dropout, window).index_select(1, compact)
     fast = is_fast("attention") and not dropout
     window = window if window and window < mask.longest else None
-    if fast and suits_blocked(query.device, query.dtype, window):
-        flat = query[0], key[0], value[0]
-        return blocked_attention(*flat, mask.host_cu_seqlens, mask.longest)[None]
-    if mask.cu_seqlens is None:
-        q, k, v = (each.reshape(-1, mask.longest, *each.shape[2:]) for each in (query, key, value))
-        return sdpa(q, k, v).reshape(query.shape)
-    if fast and suits_varlen(query.device, query.dtype, query.size(-1), window):
-        return _varlen(query[0], key[0], value[0], mask.cu_seqlens, mask.longest, window)[None]
-    return _each_document(query, key, value, mask.host_cu_seqlens, sdpa)
+    if fast and can_use_blocked(q.device, q.dtype, window):
+        return blocked_attention(q[0], k[0], v[0], mask.host_cu_seqlens, mask.longest)[None]
+    if mask.cu_seqlens is None:  # Equal documents form a batch: [documents, time, heads, ...].
+        queries, keys, values = (t.reshape(-1, mask.longest, *t.shape[2:]) for t in (q, k, v))
+        return sdpa(queries, keys, values).reshape(q.shape)
+    if fast and can_use_varlen(q.device, q.dtype, q.size(-1), window):
+        return _varlen(q[0], k[0], v[0], mask.cu_seqlens, mask.longest, window)[None]
+    return _sdpa_per_document(q, k, v, mask.host_cu_seqlens, sdpa)
 
 
-def suits_blocked(device: torch.device, dtype: torch.dtype, window: int | None) -> bool:
-    return device.type == "cpu" and dtype == torch.bfloat16 and cpu.HAS_BF16 and not window
+def repeat_kv(q: Tensor, k: Tensor, v: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Gives each query head a copy of its KV head, for kernels without grouped-query attention."""
+    group = q.size(dim) // k.size(dim)
+    return k.repeat_interleave(group, dim=dim), v.repeat_interleave(group, dim=dim)
 
 
-def suits_varlen(
+def can_use_blocked(device: torch.device, dtype: torch.dtype, window: int | None) -> bool:
+    return device.type == "cpu" and dtype == torch.bfloat16 and switch.HAS_BF16 and not window
+
+
+def can_use_varlen(
     device: torch.device, dtype: torch.dtype, head_size: int, window: int | None = None
 ) -> bool:
     return (
@@ -109,83 +123,76 @@ def suits_varlen(
 
 
 def _varlen(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seqlens: Tensor,
-    longest: int,
-    window: int | None = None,
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, window: int | None = None
 ) -> Any:
-    """Of [tokens, heads, head size]."""
+    """Runs flash attention on packed documents, [tokens, heads, head_size]."""
     options: dict[str, Any] = {"is_causal": True}
     if torch_compat.VARLEN_HAS_WINDOW:
-        # All of the past (-1), or some; and none of the future, which is what makes it causal.
+        # The window is (past, future), where -1 is unlimited. No future makes it causal.
         options = {"window_size": ((window or 0) - 1, 0)}
-    group = query.size(1) // key.size(1)
+    grouped = q.size(1) > k.size(1)
     if torch_compat.VARLEN_HAS_GQA:
-        options["enable_gqa"] = group > 1
-    elif group > 1:
-        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+        options["enable_gqa"] = grouped
+    elif grouped:
+        k, v = repeat_kv(q, k, v, dim=1)
     bounds = cu_seqlens, cu_seqlens, longest, longest
-    return torch_compat.varlen_attn(query, key, value, *bounds, **options)
+    return torch_compat.varlen_attn(q, k, v, *bounds, **options)
 
 
 @torch.compiler.disable
-def _each_document(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, sdpa: Callable[..., Tensor]
+def _sdpa_per_document(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, sdpa: Callable[..., Tensor]
 ) -> Tensor:
     lengths = cu_seqlens.diff().tolist()
     if len(set(lengths)) <= len(lengths) // 2 and is_fast("attention"):
-        return _each_length(query, key, value, cu_seqlens.diff(), sdpa)
-    documents = zip(*(each.split(lengths, dim=1) for each in (query, key, value)), strict=True)
-    return torch.cat([sdpa(q, k, v) for q, k, v in documents], dim=1)
+        return _sdpa_per_length(q, k, v, cu_seqlens.diff(), sdpa)
+    documents = zip(*(t.split(lengths, dim=1) for t in (q, k, v)), strict=True)
+    return torch.cat([sdpa(*document) for document in documents], dim=1)
 
 
-def _each_length(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, sdpa: Callable[..., Tensor]
+def _sdpa_per_length(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, sdpa: Callable[..., Tensor]
 ) -> Tensor:
-    """Short documents are bound by call overhead, so those of one length go as a batch."""
-    own_length, order = lengths.repeat_interleave(lengths).sort(stable=True)
-    distinct, tokens = (each.tolist() for each in own_length.unique_consecutive(return_counts=True))
-    order = order.to(query.device, non_blocking=True)
-    parts = zip(
-        *(t[0].index_select(0, order).split(tokens) for t in (query, key, value)), strict=True
-    )
-    mixed = []
-    for length, part in zip(distinct, parts, strict=True):
-        q, k, v = (each.unflatten(0, (-1, length)) for each in part)
-        mixed.append(sdpa(q, k, v).flatten(0, 1))
-    return torch.cat(mixed).index_select(0, order.argsort())[None]
+    """Batches the documents of each length, since call overhead dominates for short ones."""
+    # Tokens are sorted by the length of their document.
+    token_lengths, order = lengths.repeat_interleave(lengths).sort(stable=True)
+    distinct, counts = (t.tolist() for t in token_lengths.unique_consecutive(return_counts=True))
+    order = order.to(q.device, non_blocking=True)
+    batches = zip(*(t[0].index_select(0, order).split(counts) for t in (q, k, v)), strict=True)
+    outputs = []
+    for length, batch in zip(distinct, batches, strict=True):
+        qkv = (t.unflatten(0, (-1, length)) for t in batch)  # [documents, length, heads, head_size]
+        outputs.append(sdpa(*qkv).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, order.argsort())[None]
 
 
 def _sdpa(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     mask: Tensor | None = None,
     *,
     dropout: float,
     window: int | None,
 ) -> Tensor:
-    queries, keys = query.size(1), key.size(1)
+    queries, keys = q.size(1), k.size(1)
     if window and window < keys:
-        near = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        near = near.triu(keys - queries - window + 1)
-        mask = near if mask is None else mask & near
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    grouped = query.size(1) != key.size(1)
-    if grouped and query.is_cuda and (mask is not None or query.dtype != torch.bfloat16):
+        in_window = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        in_window = in_window.triu(keys - queries - window + 1)
+        mask = in_window if mask is None else mask & in_window
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, time, ...]
+    grouped = q.size(1) != k.size(1)
+    if grouped and q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
         # Only the flash kernel supports GQA; SDPA's fallback would materialise all scores.
-        group = query.size(1) // key.size(1)
-        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+        k, v = repeat_kv(q, k, v, dim=1)
         grouped = False
     if mask is None and 1 < queries < keys:
         # SDPA's `is_causal` is top-left aligned, which is wrong with a KV cache.
-        mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    causal = queries > 1 and mask is None  # In this order it is a plain bool when compiled, too.
-    # cuDNN's kernel is rebuilt for every new length, and only compiled blocks keep to one.
-    varying = query.is_cuda and not torch.compiler.is_compiling()
-    with sdpa_kernel(_FOR_ANY_LENGTH) if varying else contextlib.nullcontext():
+        mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    causal = queries > 1 and mask is None  # This order keeps it a plain bool when compiled.
+    # cuDNN rebuilds its kernel for every new length, and only compiled blocks have a fixed length.
+    avoid_cudnn = q.is_cuda and not torch.compiler.is_compiling()
+    with sdpa_kernel(_BACKENDS_WITHOUT_CUDNN) if avoid_cudnn else contextlib.nullcontext():
         return F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=causal, enable_gqa=grouped
+            q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped
         ).transpose(1, 2)

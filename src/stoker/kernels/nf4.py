@@ -9,7 +9,7 @@ from stoker.extras import import_extra
 from stoker.kernels.matmul import linear
 
 BLOCK = 64  # weights that share a scale
-BYTES_A_WEIGHT = 1 / 2 + 4 / BLOCK
+BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK  # 4 bits, and a share of the block's fp32 scale
 
 
 def bitsandbytes() -> Any:
@@ -17,7 +17,7 @@ def bitsandbytes() -> Any:
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Two weights in each byte, and each block's scale."""
+    """Returns the packed weights, two in each byte, and each block's scale."""
     packed, state = bitsandbytes().quantize_4bit(
         weight.float().contiguous(), blocksize=BLOCK, quant_type="nf4"
     )
@@ -35,13 +35,13 @@ def dequantize(
 
 
 def nf4_linear(x: Tensor, packed: Tensor, scales: Tensor, shape: tuple[int, int]) -> Tensor:
-    """`x @ weight.T`, where `weight` has this shape."""
-    return _product(x, packed, scales, *shape, True)
+    """`x @ weight.T`, where `weight` is `packed` dequantised to `shape`."""
+    return _matmul(x, packed, scales, *shape, True)
 
 
 # A custom operator, so that the compiler does not break its graph at bitsandbytes.
 @torch.library.custom_op("stoker::nf4_product", mutates_args=())
-def _product(
+def _matmul(
     x: Tensor, packed: Tensor, scales: Tensor, rows: int, columns: int, transposed: bool
 ) -> Tensor:
     """Forward and backward each unpack the matrix anew, so that only one is ever whole."""
@@ -49,8 +49,8 @@ def _product(
     return linear(x, weight) if transposed else x @ weight
 
 
-@_product.register_fake
-def _empty_product(
+@_matmul.register_fake
+def _fake_matmul(
     x: Tensor, packed: Tensor, scales: Tensor, rows: int, columns: int, transposed: bool
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], rows if transposed else columns)
@@ -62,7 +62,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _product(grad, *ctx.saved_tensors, *ctx.shape, not ctx.transposed), *[None] * 5
+    return _matmul(grad, *ctx.saved_tensors, *ctx.shape, not ctx.transposed), *[None] * 5
 
 
-_product.register_autograd(_backward, setup_context=_save)
+_matmul.register_autograd(_backward, setup_context=_save)

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm. The result has the precision of `x`, and sums are taken in fp32."""
+"""RMSNorm and LayerNorm over the last dimension. Sums are in fp32; the result has x's dtype."""
 
 from typing import Any
 
@@ -33,25 +33,25 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def _rounds_as_in_training(x: Tensor) -> bool:
-    """All but decoding, so that a reference model's pass equals the policy's in 16 bits too."""
+    """True except in decoding, so that DPO's reference model rounds exactly as the policy does."""
     is_decoding = torch.is_inference_mode_enabled() or (x.ndim > 2 and x.size(1) == 1)
     return torch.is_grad_enabled() or not is_decoding
 
 
 def _uses_reference() -> bool:
-    """The compiler fuses the reference's casts away."""
+    """Compiled code takes the plain PyTorch path too, since the compiler fuses its casts away."""
     return torch.compiler.is_compiling() or not is_fast("norm")
 
 
 class _CpuRMSNorm(torch.autograd.Function):
-    """PyTorch has no fused RMSNorm on CPU, and its backward makes a dozen passes over the input.
+    """PyTorch has no fused RMSNorm on CPU, and its backward reads the input a dozen times.
 
-    LayerNorm's fused backward with a mean of zero differs only by a term that is one number a row.
+    LayerNorm's fused backward, given a mean of zero, differs only by one number per row.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()  # [..., 1]
         scale = length.square_().div_(x.size(-1)).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale.to(x.dtype)).mul_(weight.to(x.dtype))
@@ -61,11 +61,13 @@ class _CpuRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
         grad, in_fp32 = grad.contiguous(), x.dtype == torch.float32
-        wanted = [True, in_fp32, False]  # In 16 bits it would sum the gain's gradient in 16 bits.
+        # In 16 bits, the kernel would sum the weight's gradient in 16 bits.
+        output_mask = [True, in_fp32, False]
         grad_x, grad_weight, _ = torch_compat.layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, output_mask
         )
         if not in_fp32:
             grad_weight = scale.to(x.dtype).view(1, -1).mm((grad * x).flatten(0, -2))[0]
-        centring = (grad @ weight.to(x.dtype)).unsqueeze_(-1) * scale / x.size(-1)
-        return grad_x.add_(centring.to(x.dtype)), grad_weight, None
+        # LayerNorm's backward subtracted this term, for a mean that RMSNorm does not take.
+        mean_term = (grad @ weight.to(x.dtype)).unsqueeze_(-1) * scale / x.size(-1)
+        return grad_x.add_(mean_term.to(x.dtype)), grad_weight, None

@@ -10,24 +10,27 @@ from torch import Tensor, nn
 
 from stoker import console
 from stoker.config.settings import MonitorSettings
-from stoker.console import tr
-from stoker.distributed.dtensor import merged, rank_and_size
+from stoker.dtensor import merge_across_stages, rank_and_size
+from stoker.i18n import tr
 from stoker.monitor import selection, weights
-from stoker.monitor.activations import ActivationScales, AttentionLogits
-from stoker.monitor.experts import ExpertLoads, routers_of
-from stoker.monitor.local_gradients import LocalGradients
-from stoker.monitor.writers import RunLog
+from stoker.monitor.activations import ActivationScales, AttentionLogits, ExpertLoads, routers_of
+from stoker.monitor.weights import LocalGradients
+from stoker.runs.log_writer import RunLog
 
+# Where a metric goes beside metrics.jsonl, from a `*_format` setting: "log" is the terminal.
 Formats = Sequence[str] | None
 PLOTTED, EVERYWHERE = ["tensorboard"], ["log", "tensorboard"]
 
 
 def is_on(formats: Formats) -> bool:
-    return any(each != "none" for each in formats or ())
+    return any(name != "none" for name in formats or ())
 
 
 class Recorder:
-    """For each step: `begin`, the passes, `before_update`, the update, `end`. On every rank."""
+    """Computes the monitor's metrics. Every rank calls it in this order at each step:
+
+    `begin`, the forward and backward passes, `before_update`, the optimizer's step, `end`.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,10 @@ class Recorder:
         self.embedding = selection.embedding_name(model, self.parameters)
         self.embedding_norm = 0.0
         self._targets = self._selected(settings.target, settings.invert)
-        own_target = settings.stable_rank_target
-        self._ranked = self._selected(own_target, False) if own_target else self._targets
+        rank_target = settings.stable_rank_target
+        self._stable_rank_targets = (
+            self._selected(rank_target, False) if rank_target else self._targets
+        )
         self._hooks = contextlib.ExitStack()
         self._step_ended = time.perf_counter()
 
@@ -57,7 +62,8 @@ class Recorder:
 
     def _selected(self, patterns: Sequence[str] | None, invert: bool) -> dict[str, Tensor]:
         # A pattern may match only in another stage of a pipeline.
-        names = selection.select(merged(dict.fromkeys(self.parameters)), patterns, invert)
+        all_names = merge_across_stages(dict.fromkeys(self.parameters))
+        names = selection.select(all_names, patterns, invert)
         return {name: self.parameters[name] for name in names if name in self.parameters}
 
     def _every(self, interval: int) -> bool:
@@ -68,20 +74,22 @@ class Recorder:
 
     @property
     def reads_health(self) -> bool:
+        """Whether this step records per-layer activations, gradients and update sizes."""
         interval = self.settings.health_interval
         return self._every(interval) or (interval > 0 and self.step == 1)
 
     @property
     def reads_attention(self) -> bool:
-        """Attention inside compiled code cannot be seen."""
+        """Whether this step records attention logits, and so must not run compiled."""
         return self._due(self.settings.max_attention_logit_format)
 
     def begin(self, step: int) -> None:
-        """Hooks exist only during the steps that need them."""
+        """Installs the hooks that this step needs. Other steps pay nothing for them."""
         settings = self.settings
         self.step = step
         self._hooks.close()
         self._losses: list[Tensor] = []
+        # Each reading is (values, formats, whether it is local to this rank).
         self._readings: list[tuple[dict[str, float], Sequence[str], bool]] = []
         self._updates: weights.UpdateSizes | None = None
         watched: set[str] = set()
@@ -91,19 +99,20 @@ class Recorder:
             watched |= self._targets.keys()
         if settings.use_local_norm or settings.use_checkpoint_health_monitor:
             watched.add(self.embedding)
-        self._local = LocalGradients(self.model, watched, self._hooks) if watched else None
-        self._scales = self._logits = None
-        self.saw_no_layer = False
-        self._loads = (
-            ExpertLoads(self.routers, self._hooks) if self.routers and self.reads_health else None
+        self._local_gradients = (
+            LocalGradients(self.model, watched, self._hooks) if watched else None
         )
+        self._scales = self._logits = self._loads = None
+        self.saw_no_layer = False
+        if self.routers and self.reads_health:
+            self._loads = ExpertLoads(self.routers, self._hooks)
         if self.reads_health or self.reads_attention:
             self._scales = ActivationScales(self.layers, self.device, self._hooks)
         if self.reads_attention:
             self._logits = AttentionLogits(self.layers, self.head_shard, self._hooks)
 
     def add_local_loss(self, loss: Tensor) -> None:
-        """One micro-batch's mean over its own targets."""
+        """Takes one micro-batch's mean loss on this rank."""
         self._losses.append(loss.detach().float().mean())
 
     def add(
@@ -113,13 +122,13 @@ class Recorder:
 
     @torch.no_grad()
     def before_update(self, loss_scale: float, will_update: bool, unscaled: bool = False) -> None:
-        """After the last backward pass, and before clipping.
+        """Reads the hooks. Call it after the last backward pass, and before clipping.
 
         `unscaled` says that the gradients have since been divided by `loss_scale`.
         """
         self._hooks.close()
-        if self._local is not None:
-            self._add_local_norms(self._local.read(loss_scale))
+        if self._local_gradients is not None:
+            self._add_local_norms(self._local_gradients.read(loss_scale))
         self._add_local_losses()
         if self._logits is not None:
             self.add(self._logits.read(), self.settings.max_attention_logit_format)
@@ -132,8 +141,8 @@ class Recorder:
             self.add(scales | norms)
             self._updates = weights.UpdateSizes(self.parameters) if will_update else None
 
-    def forget_update(self) -> None:
-        """For a step that turned out to be skipped."""
+    def cancel_update(self) -> None:
+        """Cancels the measurement of an update that was skipped after all."""
         self._updates = None
 
     def _add_local_norms(self, norms: dict[str, float]) -> None:
@@ -149,21 +158,23 @@ class Recorder:
             self.add({"embedding_local_norm": self.embedding_norm}, EVERYWHERE, is_local=True)
 
     def _add_local_losses(self) -> None:
-        each, summed = self.settings.local_loss_format, self.settings.device_local_loss_format
-        if not (self._due(each) or self._due(summed)) or not self._losses:
+        mean_formats = self.settings.local_loss_format
+        sum_formats = self.settings.device_local_loss_format
+        if not (self._due(mean_formats) or self._due(sum_formats)) or not self._losses:
             return
         losses = torch.stack(self._losses).tolist()
-        if self._due(each):
-            self.add({"local_lm_loss": sum(losses) / len(losses)}, each, is_local=True)
-            if "log" in (each or ()):
-                self._say([("micro_local_lm_loss", loss) for loss in losses])
-        if self._due(summed):
-            self.add({"device_accum_local_lm_loss": sum(losses)}, summed, is_local=True)
+        if self._due(mean_formats):
+            self.add({"local_lm_loss": sum(losses) / len(losses)}, mean_formats, is_local=True)
+            if "log" in (mean_formats or ()):
+                self._print([("micro_local_lm_loss", loss) for loss in losses])
+        if self._due(sum_formats):
+            self.add({"device_accum_local_lm_loss": sum(losses)}, sum_formats, is_local=True)
 
     @torch.no_grad()
     def end(self, log: RunLog) -> list[str]:
         """Writes the step's readings. Returns the parameters that differ between replicas."""
-        settings, (_, ranks) = self.settings, rank_and_size()
+        settings = self.settings
+        _, ranks = rank_and_size()
         if self._updates is not None:
             self.add(self._updates.read())
         if self._due(settings.optimizer_state_format):
@@ -173,9 +184,10 @@ class Recorder:
             norm = weights.grouped_norms(("weight_norm", p) for p in self.parameters.values())
             self.add(norm, settings.weight_state_format)
         if is_on(settings.stable_rank_format) and self._every(settings.stable_rank_step_interval):
-            values = weights.stable_ranks(self._ranked, settings.power_iteration_num)
+            values = weights.stable_ranks(self._stable_rank_targets, settings.power_iteration_num)
             self.add(values, settings.stable_rank_format)
-        began, self._step_ended = self._step_ended, time.perf_counter()
+        began = self._step_ended
+        self._step_ended = time.perf_counter()
         if settings.throughput_baseline and self.batch_size and self._due(EVERYWHERE):
             speed = self.batch_size / ranks / (self._step_ended - began)
             self.add({"throughput_linearity": speed / settings.throughput_baseline}, EVERYWHERE)
@@ -187,21 +199,21 @@ class Recorder:
         return drifted
 
     def _write(self, log: RunLog) -> None:
-        row: dict[str, float] = {}
-        plotted, said = [], []
+        logged: dict[str, float] = {}
+        plotted, printed = [], []
         for values, formats, is_local in self._readings:
             if is_local or log.rank == 0:
-                row |= values
+                logged |= values
                 if "tensorboard" in formats:
                     plotted += list(values)
                 if "log" in formats:
-                    said += list(values.items())
-        log.metrics(self.step, row, plotted, is_local=True)
-        self._say(said)
+                    printed += list(values.items())
+        log.metrics(self.step, logged, plotted, is_local=True)
+        self._print(printed)
 
-    def _say(self, values: list[tuple[str, float]]) -> None:
+    def _print(self, values: list[tuple[str, float]]) -> None:
         if values and rank_and_size()[0] == 0:
-            step = tr(f"step {self.step}", f"第 {self.step} 步")
+            step = tr("step {step}", step=self.step)
             console.say("\n".join(f"{step} {tag}: {value:.6g}" for tag, value in values))
 
     def close(self) -> None:

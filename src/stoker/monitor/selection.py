@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from stoker.errors import StokerError
+from stoker.i18n import Message
 
-_NUMBERED = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
+_NUMBERED = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")  # `blocks.3` in `blocks.3.mlp.up.weight`
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
@@ -15,21 +16,31 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def select(names: Iterable[str], patterns: Sequence[str] | None, invert: bool = False) -> list[str]:
-    """By `re.search`, so `blocks.1` also takes blocks 10 to 19."""
+    """The names that match any pattern. As in `re.search`, `blocks.1` matches `blocks.10` too."""
     names, matched = list(names), set()
-    hint = f"The names are like {', '.join(names[:4])}; print_struct lists them."
+    hint = Message(
+        "The names are like {names}; print_struct lists them.", names=", ".join(names[:4])
+    )
     for pattern in patterns or [".*"]:
         try:
             matches = set(filter(re.compile(pattern).search, names))
         except re.error as error:
             raise StokerError(
-                f"The target {pattern!r} is no regular expression: {error}."
+                "The target {pattern!r} is not a regular expression: {error}.",
+                pattern=pattern,
+                error=error,
             ) from None
         if not matches:
-            raise StokerError(f"The monitor's target {pattern!r} matches no parameter. {hint}")
+            raise StokerError(
+                "The monitor's target {pattern!r} matches no parameter. {hint}",
+                pattern=pattern,
+                hint=hint,
+            )
         matched |= matches
     if not (chosen := [name for name in names if (name in matched) != invert]):
-        raise StokerError(f"With invert, the monitor's target leaves no parameter. {hint}")
+        raise StokerError(
+            "With invert, the monitor's target leaves no parameter. {hint}", hint=hint
+        )
     return chosen
 
 

@@ -1,29 +1,32 @@
-"""The kinds of training. To add one, write a subclass of `Objective` and list it here."""
+"""The kinds of training. `objective.py` says how to add one."""
 
 from stoker.config.settings import Settings
 from stoker.errors import StokerError
-from stoker.objectives.dpo import PreferenceTuning
-from stoker.objectives.grpo import GroupPolicyOptimization
+from stoker.i18n import Message
+from stoker.objectives.dpo import DPO
+from stoker.objectives.grpo import GRPO
 from stoker.objectives.objective import Objective
 from stoker.objectives.pretrain import Pretraining
-from stoker.objectives.sft import SupervisedFineTuning
+from stoker.objectives.sft import SFT
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "pretrain": Pretraining,
-    "sft": SupervisedFineTuning,
-    "dpo": PreferenceTuning,
-    "grpo": GroupPolicyOptimization,
+    "sft": SFT,
+    "dpo": DPO,
+    "grpo": GRPO,
 }
 
 
 def with_objective(settings: Settings) -> Settings:
-    """Unless `train.objective` names one, the first that reads the data's format."""
+    """Fills in `train.objective`. The default is the first objective that reads `data.format`."""
     data_format = settings.data.format
-    readers = [name for name, objective in OBJECTIVES.items() if data_format in objective.formats]
-    name = settings.train.objective or readers[0]
-    if name not in readers:
+    suitable = [name for name, objective in OBJECTIVES.items() if data_format in objective.formats]
+    name = settings.train.objective or suitable[0]
+    if name not in suitable:
         raise StokerError(
-            f"train.objective is {name!r}, and data of format {data_format} is trained by "
-            f"{' or '.join(readers)}."
+            "train.objective is {name!r}, and data of format {format} is trained by {objectives}.",
+            name=name,
+            format=data_format,
+            objectives=Message(" or ").join(suitable),
         )
     return settings.changed({"train.objective": name})

@@ -1,7 +1,8 @@
 """Reinforcement learning by group relative policy optimisation (GRPO; Shao et al., 2024).
 
-Before step 1: files -> `data.examples.prompts` -> `store`.
-At each step: `rollouts` samples and scores -> `roll_out` packs the answers -> `policy_loss`.
+At each step, `rollouts.py` samples a group of answers (completions) to each prompt and scores them.
+A `Sample` is one answer's tokens, log-probabilities and scores. `prepare_batch` packs the samples
+into micro-batches, and `policy_loss` favours those that beat their group's mean.
 """
 
 import contextlib
@@ -15,274 +16,288 @@ import torch
 from torch import Tensor
 
 from stoker import console
-from stoker.config.recipe import DataFacts, complete_tuning_rate
 from stoker.config.settings import DataSettings, GrpoSettings, Settings
-from stoker.console import Text, tr
 from stoker.data.batches import Batch, Collator, MicroBatch
 from stoker.data.cache import Cache
 from stoker.data.examples import audit, packing
 from stoker.data.examples.encoding import Encoded
-from stoker.data.examples.prompts import PromptBuilder, PromptShapes, answer_room
+from stoker.data.examples.prompts import PromptBuilder, PromptShapes
 from stoker.data.examples.sets import ExampleSet, Selection
-from stoker.data.formats import choose_framing
+from stoker.data.prompt_format import choose_format_of
+from stoker.data.run_data import DataFacts
 from stoker.data.shuffle import derive_seed
 from stoker.data.tokenizer.base import Tokenizer
-from stoker.distributed.launcher import launched_rank, local_rank
-from stoker.distributed.layout import Layout
+from stoker.distributed.parallelism import Parallelism
+from stoker.environment import launched_rank, local_rank
 from stoker.errors import StokerError
-from stoker.model.decoder import Decoder
-from stoker.model.lora import adapters_off
-from stoker.objectives.builtin_rewards import Checker, key_texts
-from stoker.objectives.loss import Loss, Score, next_token_loss
-from stoker.objectives.objective import Description, Part, Start
-from stoker.objectives.rewards import Reward, load_rewards
-from stoker.objectives.rollouts import Rollout, Sample, Sampler
-from stoker.objectives.trl_arguments import TrainerState
-from stoker.objectives.tuning import Tuning, default_batch_size, steps_for
+from stoker.i18n import Message, tr
+from stoker.models.causal_lm import CausalLM
+from stoker.objectives.loss import Loss, Score
+from stoker.objectives.objective import Description, Split, TrainingStart
+from stoker.objectives.rewards.builtin import Verifier, key_texts
+from stoker.objectives.rewards.functions import Reward, load_rewards
+from stoker.objectives.rewards.trl_arguments import TrainerState
+from stoker.objectives.rollouts import Rollout, RolloutSampler, Sample
+from stoker.objectives.tuning import Tuning
+from stoker.recipe.lengths import seq_len_for_rows
+from stoker.recipe.objectives import fill_answer_length, grpo_defaults, prompts_per_step
 
-FEWEST_DEFAULT_STEPS = 100
-ROUNDING = 2e-5  # of a log-probability in fp32
-MOST_VALIDATION_TOKENS = 1 << 15  # of prompts; sampling is slow
-VALIDATION_SAMPLES = 256  # A few held-out prompts are each answered several times, up to this.
-SHOWN_KEY_CHARS = 80
+LOG_PROB_TOLERANCE = 2e-5  # A smaller difference between log-probabilities is fp32's rounding.
+VALIDATION_SAMPLES = 256  # A small validation set is answered several times, up to this total.
+MAX_SHOWN_CHARS = 80
 VALIDATION_METRICS = ("reward", "completion_tokens", "cut_answers")
 
 
 @dataclass
 class PromptSet(ExampleSet):
+    """The training and validation prompts, with the rewards that score their answers."""
+
     rewards: Sequence[Reward]
-    answer_room: int
+    max_new_tokens: int
 
     def facts(self) -> DataFacts:
-        """As if every answer were as long as it may be."""
-        facts, room = super().facts(), self.answer_room
-        return replace(
-            facts,
-            training_tokens=self.training.tokens + room * len(self.training),
-            validation_tokens=self.validation.tokens + room * len(self.validation),
-        )
+        return _with_answer_tokens(super().facts(), self.max_new_tokens, len(self.validation))
 
 
-class _Trained(NamedTuple):
-    """A sample that has something to teach."""
+def _with_answer_tokens(facts: DataFacts, max_new_tokens: int, held_out: int = 0) -> DataFacts:
+    """Adds one answer of the maximum length for each training and each held-out prompt."""
+    return replace(
+        facts,
+        training_tokens=facts.training_tokens + max_new_tokens * facts.examples,
+        validation_tokens=facts.validation_tokens + max_new_tokens * held_out,
+    )
 
-    sample: Sample
-    advantage: float
+
+class _PackedSamples(NamedTuple):
+    """Some or all of a prompt's samples, packed together so that the prompt is computed once."""
+
+    prompt: np.ndarray
+    samples: list[Sample]
+    advantages: list[float]
 
 
-class GroupPolicyOptimization(Tuning):
+class GRPO(Tuning):
     builder = PromptBuilder
+    defaults = staticmethod(grpo_defaults)
     uses_dropout = False
-    first_separator = ""
-    shown_metrics = {  # noqa: RUF012
-        "reward": Text("reward", "奖励"),
-        "completion_tokens": Text("length", "长度"),
+    can_memorise = False  # A prompt gets new answers each time that it repeats.
+    default_separator = ""
+    progress_metrics = {  # noqa: RUF012
+        "reward": Message("reward"),
+        "completion_tokens": Message("length"),
     }
 
     @staticmethod
     def with_format(data: DataSettings) -> DataSettings:
-        return choose_framing(data, PromptShapes)
+        return choose_format_of(data, PromptShapes)
 
     @classmethod
-    def wanted_seq_len(cls, draft: Settings, tokenizer: Tokenizer) -> int:
-        spare = draft.grpo.max_new_tokens or answer_room(draft)
-        return cls._holding_most_rows(draft, tokenizer, spare)
+    def needed_seq_len(cls, draft: Settings, tokenizer: Tokenizer) -> int:
+        answer_tokens = draft.grpo.max_new_tokens or fill_answer_length(draft).grpo.max_new_tokens
+        lengths = cls._row_lengths(draft, tokenizer)
+        return seq_len_for_rows(lengths, draft.train.seq_len, answer_tokens)
 
     @classmethod
     def open_data(cls, draft: Settings, tokenizer: Tokenizer | None, cache: Cache) -> PromptSet:
         rewards = load_rewards(draft.grpo)
-        examples = cls._examples(draft, tokenizer, cache)
+        draft = fill_answer_length(draft)
+        examples = cls._open_examples(draft, tokenizer, cache)
         for reward in rewards:
-            if reward.checker:
-                _check_keys(reward.name, reward.checker, examples)
-        return PromptSet(**vars(examples), rewards=rewards, answer_room=answer_room(draft))
+            if reward.verifier:
+                _check_ground_truths(reward.name, reward.verifier, examples)
+        return PromptSet(
+            **vars(examples), rewards=rewards, max_new_tokens=draft.grpo.max_new_tokens
+        )
 
     @classmethod
     def estimate_data(cls, draft: Settings, tokenizer: Tokenizer | None) -> DataFacts:
+        draft = fill_answer_length(draft)
         facts = super().estimate_data(draft, tokenizer)
-        tokens = facts.training_tokens + answer_room(draft) * facts.examples
-        return replace(facts, training_tokens=tokens, is_estimate=True)
-
-    @staticmethod
-    def defaults(settings: Settings, facts: DataFacts) -> Settings:
-        grpo, train = settings.grpo, settings.train
-        own = {
-            "train.batch_size": default_batch_size(facts.examples) * grpo.group_size,
-            "grpo.max_new_tokens": answer_room(settings),
-            "grpo.clip_high": grpo.clip,
-            "eval.tokens": MOST_VALIDATION_TOKENS,
-            "monitor.loss_near_zero": True,
-        }
-        settings = settings.filled(own)
-        rows = _prompts_a_step(settings) / grpo.iterations
-        rows *= grpo.group_size * grpo.iterations if train.tokens else 1
-        steps = steps_for(settings, facts, rows, usual_epochs=1)
-        steps = steps if train.tokens or train.epochs else max(steps, FEWEST_DEFAULT_STEPS)
-        return complete_tuning_rate(settings.filled({"train.steps": steps}))
+        return replace(_with_answer_tokens(facts, draft.grpo.max_new_tokens), is_estimate=True)
 
     def __init__(self, settings: Settings, examples: PromptSet, collate: Collator) -> None:
         super().__init__(settings, examples, collate)
-        self.sampler = Sampler(settings.grpo, examples, examples.rewards)
-        self._reference: Callable[[Decoder], Any] = adapters_off
-        self._rollout: Rollout | None = None  # the latest
-        self._round, self._answers, self._cut = -1, 0, 0
+        self.sampler = RolloutSampler(settings.grpo, examples, examples.rewards)
+        # A context manager for the KL term's reference model. Under LoRA, that is adapters off.
+        self._reference: Callable[[CausalLM], Any] = lambda model: model.disable_adapters()
+        self._rollout: Rollout | None = None  # the latest one
+        self._rollout_index = -1
+        self._total_answers = self._truncated_answers = 0
 
-    def before_training(self, start: Start) -> None:
+    def before_training(self, start: TrainingStart) -> None:
         settings = self.settings
         self.sampler.trainer_state = TrainerState(
             max_steps=settings.train.steps,
-            num_train_epochs=math.ceil(self._epochs(settings.train.steps)),
+            num_train_epochs=math.ceil(self.epochs()),
             train_batch_size=settings.train.batch_size,
             logging_steps=settings.log.every,
             eval_steps=settings.eval.every,
             save_steps=settings.checkpoint.every,
             is_world_process_zero=launched_rank() == 0,
             is_local_process_zero=local_rank() == 0,
-            metrics_file=start.folder / "metrics.jsonl",
+            run=start.run,
         )
-        if self.settings.grpo.beta and not self.settings.lora.rank:
+        if settings.grpo.beta and not settings.lora.rank:
             frozen = start.frozen_copy()
             self._reference = lambda model: contextlib.nullcontext(frozen)
 
-    def follow(self, step: int, tokens: int) -> None:
+    def set_progress(self, step: int, tokens: int) -> None:
         state = self.sampler.trainer_state
         state.global_step, state.num_input_tokens_seen = step, tokens
-        state.epoch = self._epochs(step)
+        state.epoch = self.epochs(step)
 
-    def _epochs(self, steps: int) -> float:
-        rounds = math.ceil(steps / self.settings.grpo.iterations)
-        return rounds * _prompts_a_step(self.settings) / len(self.examples.training)
+    def epochs(self, steps: int | None = None) -> float:
+        """Passes over the prompts after `steps`, or by default in the whole run."""
+        steps = self.settings.train.steps if steps is None else steps
+        rollouts = math.ceil(steps / self.settings.grpo.iterations)
+        return rollouts * prompts_per_step(self.settings) / len(self.examples.training)
 
-    def batches_an_epoch(self) -> float:
-        return math.inf  # Each time, a prompt gets new answers.
+    def batches_per_epoch(self) -> float:
+        return math.inf  # The data never repeats, since a prompt gets new answers each time.
 
-    def _round_of(self, numbers: range) -> int:
-        """`grpo.iterations` batches in a row learn from the same samples."""
-        return numbers.start // len(numbers) // self.settings.grpo.iterations
+    def _rollout_index_of(self, indices: range) -> int:
+        """`grpo.iterations` batches in a row train on the same rollout."""
+        return indices.start // len(indices) // self.settings.grpo.iterations
 
-    def _prompts_of(self, round_number: int) -> Selection:
-        count = _prompts_a_step(self.settings)
-        places = range(round_number * count, (round_number + 1) * count)
-        return self.examples.training.shuffled(places, self.settings.train.seed)
+    def _prompts_of(self, rollout_index: int) -> Selection:
+        count = prompts_per_step(self.settings)
+        indices = range(rollout_index * count, (rollout_index + 1) * count)
+        return self.examples.training.shuffled(indices, self.settings.train.seed)
 
-    def _at(self, numbers: range) -> Selection:
-        return self._prompts_of(self._round_of(numbers))
+    def examples_at(self, indices: range) -> Selection:
+        return self._prompts_of(self._rollout_index_of(indices))
 
-    def batch(self, numbers: range) -> Batch:
-        return Batch([])  # All of it depends on the weights.
+    def batch(self, indices: range) -> Batch:
+        return Batch([])  # Sampling needs the current weights, so `prepare_batch` does it all.
 
-    def roll_out(self, batch: Batch, model: Decoder, layout: Layout) -> Batch:
-        grpo, number = self.settings.grpo, self._round_of(batch.numbers)
-        if self._rollout is None or number != self._round:
-            seed = derive_seed(self.settings.train.seed, "rollout", number)
-            prompts = self._prompts_of(number)
-            self._rollout = self.sampler.roll_out(model, layout, prompts, grpo.group_size, seed)
-            self._round = number
-            self._answers += len(self._rollout.samples)
-            self._cut += self._rollout.cut
+    def prepare_batch(self, batch: Batch, model: CausalLM, parallelism: Parallelism) -> Batch:
+        grpo, index = self.settings.grpo, self._rollout_index_of(batch.indices)
+        if self._rollout is None or index != self._rollout_index:
+            seed = derive_seed(self.settings.train.seed, "rollout", index)
+            prompts = self._prompts_of(index)
+            self._rollout = self.sampler.roll_out(
+                model, parallelism, prompts, grpo.group_size, seed
+            )
+            self._rollout_index = index
+            self._total_answers += len(self._rollout.samples)
+            self._truncated_answers += self._rollout.truncated_answers
         rollout = self._rollout
         micro_batches = self._micro_batches(rollout)
         if grpo.beta:
-            with torch.no_grad(), self._reference(model) as reference, layout.evaluating(reference):
-                micro_batches = [self._with_reference(reference, each) for each in micro_batches]
+            with (
+                torch.no_grad(),
+                self._reference(model) as reference,
+                parallelism.evaluating(reference),
+            ):
+                micro_batches = [self._with_reference(reference, part) for part in micro_batches]
         tokens = rollout.prompts.tokens * grpo.group_size + rollout.answer_tokens
-        return Batch(micro_batches, tokens, batch.numbers, {**rollout.logged, **rollout.metrics()})
+        metrics = {**rollout.custom_metrics, **rollout.metrics()}
+        return Batch(micro_batches, tokens, batch.indices, metrics)
 
     def _micro_batches(self, rollout: Rollout) -> list[MicroBatch]:
-        """A sample with no advantage has no gradient, but for the KL term's. It is only counted."""
-        seq_len, store = self.settings.train.seq_len, rollout.prompts.store
-        capacity = self.collate.micro_batch_size * seq_len
-        units: list[tuple[np.ndarray, list[_Trained]]] = []
-        for number, group, advantages in zip(
+        """Packs this rank's share of the samples that have a gradient."""
+        capacity = self.collate.micro_batch_size * self.settings.train.seq_len
+        groups: list[_PackedSamples] = []
+        for store_index, samples, advantages in zip(
             rollout.prompts.numbers, rollout.groups, rollout.advantages().tolist(), strict=True
         ):
-            prompt, room = store.read(number).ids, 0
-            for each in map(_Trained, group, advantages):
-                if not (each.advantage or self.settings.grpo.beta):
-                    continue
-                if len(each.sample.tokens) > room:  # A large group goes in several parts.
-                    units.append((prompt, []))
-                    room = capacity - len(prompt)
-                units[-1][1].append(each)
-                room -= len(each.sample.tokens)
-        answers = np.array([sum(len(each.sample.tokens) for each in part) for _, part in units])
-        lengths = answers + [len(prompt) for prompt, _ in units]
-        parts = packing.own_parts(lengths, capacity, self.collate, self.settings.data.pack)
-        stands_for = rollout.answer_tokens / max(answers.sum(), 1)
-        return [self._micro_batch([units[at] for at in part], stands_for) for part in parts]
+            prompt = rollout.prompts.store.read(store_index).ids
+            free_tokens = 0
+            for sample, advantage in zip(samples, advantages, strict=True):
+                if advantage == 0 and not self.settings.grpo.beta:
+                    continue  # With no advantage and no KL term, its gradient is 0.
+                if len(sample.tokens) > free_tokens:  # A group too long for a micro-batch is split.
+                    groups.append(_PackedSamples(prompt, [], []))
+                    free_tokens = capacity - len(prompt)
+                groups[-1].samples.append(sample)
+                groups[-1].advantages.append(advantage)
+                free_tokens -= len(sample.tokens)
+        answer_tokens = np.array([sum(len(s.tokens) for s in group.samples) for group in groups])
+        lengths = answer_tokens + np.array([len(group.prompt) for group in groups])
+        parts = packing.rank_micro_batches(lengths, capacity, self.collate, self.settings.data.pack)
+        # Samples with no gradient are left out, but their tokens count in the loss's denominator.
+        weight_per_token = rollout.answer_tokens / max(answer_tokens.sum(), 1)
+        return [self._micro_batch([groups[i] for i in part], weight_per_token) for part in parts]
 
-    def _micro_batch(
-        self, units: Sequence[tuple[np.ndarray, Sequence[_Trained]]], stands_for: float
-    ) -> MicroBatch:
-        groups = [[_joined(prompt, each.sample.tokens) for each in part] for prompt, part in units]
-        trained = [each for _, part in units for each in part]
-        lengths = np.array([len(each.sample.tokens) for each in trained], int)
+    def _micro_batch(self, groups: Sequence[_PackedSamples], weight_per_token: float) -> MicroBatch:
+        examples = [[_example(group.prompt, s.tokens) for s in group.samples] for group in groups]
+        samples = [sample for group in groups for sample in group.samples]
+        advantages = [advantage for group in groups for advantage in group.advantages]
+        old_log_probs = [log_prob for sample in samples for log_prob in sample.log_probs]
+        lengths = np.array([len(sample.tokens) for sample in samples], int)
         extras = {
-            "advantages": np.array([each.advantage for each in trained], np.float32).repeat(
-                lengths
-            ),
-            "sampled": np.array([p for each in trained for p in each.sample.log_probs], np.float32),
-            "weight": np.array(lengths.sum() * stands_for, np.float32),
+            "advantages": np.array(advantages, np.float32).repeat(lengths),  # [targets]
+            "old_log_probs": np.array(old_log_probs, np.float32),  # [targets]
+            "weight": np.array(lengths.sum() * weight_per_token, np.float32),
         }
         seq_len = self.settings.train.seq_len
-        micro_batch = packing.micro_batch(groups, self.collate, seq_len, may_share=True)
+        micro_batch = packing.micro_batch(examples, self.collate, seq_len, share_prefix=True)
         return self.collate.with_extras(micro_batch, extras)
 
-    def _with_reference(self, reference: Decoder, micro_batch: MicroBatch) -> MicroBatch:
-        log_probs = self._log_probs(reference, micro_batch.to(reference.head.weight.device))
+    def _with_reference(self, reference: CausalLM, micro_batch: MicroBatch) -> MicroBatch:
+        log_probs = self._log_probs(reference, micro_batch.to(reference.device))
         return micro_batch._replace(extras={**micro_batch.extras, "reference": log_probs})
 
-    def _log_probs(self, model: Decoder, micro_batch: MicroBatch) -> Tensor:
-        return -next_token_loss(model, micro_batch, True, self.settings.grpo.temperature)
+    def _log_probs(self, model: CausalLM, micro_batch: MicroBatch) -> Tensor:
+        """Returns the log-probability of each answer token, [targets]."""
+        temperature = self.settings.grpo.temperature
+        return -model.next_token_loss(micro_batch, per_token=True, temperature=temperature)
 
-    def trial_micro_batch(self, numbers: range) -> MicroBatch:
-        """Two made-up answers to a prompt, which are its own end, forwards and backwards."""
-        prompts = self._at(numbers)
-        ids = prompts.store.read(prompts.numbers[0]).ids
-        tokens = ids[-self.settings.grpo.max_new_tokens :].tolist()
-        both = [_Trained(Sample(tokens[::way], [], []), way) for way in (1, -1)]
-        micro_batch = self._micro_batch([(ids, both)], stands_for=1)
-        return micro_batch._replace(
-            extras={k: v for k, v in micro_batch.extras.items() if k != "sampled"}
-        )
+    def micro_batch_for_check(self, indices: range) -> MicroBatch:
+        """Makes up two answers without sampling: the prompt's last tokens, and their reverse."""
+        prompts = self.examples_at(indices)
+        prompt = prompts.store.read(prompts.numbers[0]).ids
+        tokens = prompt[-self.settings.grpo.max_new_tokens :].tolist()
+        samples = [Sample(tokens, [], []), Sample(tokens[::-1], [], [])]
+        group = _PackedSamples(prompt, samples, advantages=[1, -1])
+        micro_batch = self._micro_batch([group], weight_per_token=1)
+        extras = {k: v for k, v in micro_batch.extras.items() if k != "old_log_probs"}
+        return micro_batch._replace(extras=extras)
 
     def weight(self, micro_batch: MicroBatch) -> float:
         """Every answer token of the step counts the same, as in DAPO."""
         return micro_batch.extras["weight"].item()
 
-    def loss(self, model: Decoder, micro_batch: MicroBatch) -> Loss:
+    def loss(self, model: CausalLM, micro_batch: MicroBatch) -> Loss:
         log_probs, extras = self._log_probs(model, micro_batch), micro_batch.extras
-        sampled = extras.get("sampled", log_probs.detach())
-        return policy_loss(
-            self.settings.grpo, log_probs, sampled, extras["advantages"], extras.get("reference")
-        )
+        old_log_probs = extras.get("old_log_probs", log_probs.detach())
+        advantages, reference = extras["advantages"], extras.get("reference")
+        return policy_loss(self.settings.grpo, log_probs, old_log_probs, advantages, reference)
 
-    def validate(self, model: Decoder, layout: Layout, part: Part, done: int) -> Score | None:
-        """Always by the same seeds. The loss is minus the reward, so that lower is better."""
-        if part != "validation" or not (count := len(self.validation)):
+    def validate(
+        self, model: CausalLM, parallelism: Parallelism, split: Split, eval_index: int
+    ) -> Score | None:
+        """Samples with fixed seeds. The loss is minus the reward, so that lower is better."""
+        prompt_count = len(self.validation)
+        if split != "validation" or not prompt_count:
             return None
-        size = max(min(VALIDATION_SAMPLES // count, self.settings.grpo.group_size), 1)
+        group_size = max(min(VALIDATION_SAMPLES // prompt_count, self.settings.grpo.group_size), 1)
         seed = derive_seed(self.settings.train.seed, "validation")
-        rollout = self.sampler.roll_out(model, layout, self.validation, size, seed)
+        rollout = self.sampler.roll_out(model, parallelism, self.validation, group_size, seed)
         metrics = {
-            n: v for n, v in rollout.metrics().items() if n.split("/")[0] in VALIDATION_METRICS
+            name: value
+            for name, value in rollout.metrics().items()
+            if name.split("/")[0] in VALIDATION_METRICS
         }
-        return Score(0.0 - metrics["reward"], None, count, {**rollout.logged, **metrics})
+        loss = 0.0 - metrics["reward"]  # A plain minus sign would give -0.0.
+        return Score(loss, None, prompt_count, {**rollout.custom_metrics, **metrics})
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"answers": self._answers, "cut": self._cut}
-        if self._rollout and self.settings.grpo.iterations > 1:
-            # The weights that drew them are gone, so a resume could not draw them again.
-            groups = [[list(sample) for sample in group] for group in self._rollout.groups]
-            state |= {"round": self._round, "groups": groups, "logged": self._rollout.logged}
+        state: dict[str, Any] = {"answers": self._total_answers, "cut": self._truncated_answers}
+        if (rollout := self._rollout) and self.settings.grpo.iterations > 1:
+            # The weights that sampled this rollout are gone, so a resume could not sample it again.
+            # "round" is the stored name of the rollout's index.
+            groups = [[list(sample) for sample in group] for group in rollout.groups]
+            state.update(round=self._rollout_index, groups=groups, logged=rollout.custom_metrics)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._answers, self._cut = state.get("answers", 0), state.get("cut", 0)
-        self._round, self._rollout = state.get("round", -1), None
+        self._total_answers, self._truncated_answers = state.get("answers", 0), state.get("cut", 0)
+        self._rollout_index = state.get("round", -1)
+        self._rollout = None
         if "groups" in state:
             groups = [[Sample(*sample) for sample in group] for group in state["groups"]]
-            prompts = self._prompts_of(self._round)
+            prompts = self._prompts_of(self._rollout_index)
             self._rollout = Rollout(prompts, groups, self.sampler, state.get("logged", {}))
 
     def ranked_samples(self) -> list[dict[str, Any]]:
@@ -290,47 +305,52 @@ class GroupPolicyOptimization(Tuning):
 
     def describe(self) -> Description:
         audit.show(self.examples)
-        train, grpo, count = self.settings.train, self.settings.grpo, len(self.examples.training)
-        prompts = _prompts_a_step(self.settings)
-        epochs = self._epochs(train.steps)
-        checked, held_out = len(self.validation), len(self.examples.validation)
+        train, grpo = self.settings.train, self.settings.grpo
         rewards = " + ".join(
-            each.name if each.weight == 1 else f"{each.weight:g} x {each.name}"
-            for each in self.sampler.rewards
+            reward.name if reward.weight == 1 else f"{reward.weight:g} x {reward.name}"
+            for reward in self.sampler.rewards
         )
         return Description(
             data=tr(
-                f"{count:,} prompts, rewarded by {rewards}; validation on {checked:,} of "
-                f"{held_out:,}",
-                f"{count:,} 条提示，奖励为 {rewards}；用 {held_out:,} 条中的 {checked:,} 条验证",
+                "{prompts:,} prompts, rewarded by {rewards}; validation on {used:,} of "
+                "{held_out:,}",
+                prompts=len(self.examples.training),
+                rewards=rewards,
+                used=len(self.validation),
+                held_out=len(self.examples.validation),
             ),
             run=tr(
-                f"{train.steps:,} steps of {prompts} prompts x {grpo.group_size} answers of at "
-                f"most {grpo.max_new_tokens:,} tokens: {epochs:.2g} epochs",
-                f"{train.steps:,} 步，每步 {prompts} 条提示 x {grpo.group_size} 个回答，"
-                f"每个回答至多 {grpo.max_new_tokens:,} 个 token：{epochs:.2g} 轮",
+                "{steps:,} steps of {prompts} prompts x {group_size} answers of at most "
+                "{max_new_tokens:,} tokens: {epochs:.2g} epochs",
+                steps=train.steps,
+                prompts=prompts_per_step(self.settings),
+                group_size=grpo.group_size,
+                max_new_tokens=grpo.max_new_tokens,
+                epochs=self.epochs(),
             ),
-            notes=list(self._notes(epochs=0)),  # Each time, a prompt gets new answers.
-            normal=tr(
-                "the loss stays near 0; it is the reward that should rise",
-                "损失会一直在 0 附近；应当上升的是奖励",
-            ),
+            notes=list(self.notes()),
+            expected_loss=tr("the loss stays near 0; it is the reward that should rise"),
         )
 
-    def describe_score(self, score: Score, loss_before: float | None) -> str:
-        reward, length, cut = (score.metrics[name] for name in VALIDATION_METRICS)
-        first = "" if loss_before is None else f"{0.0 - loss_before:.3f}"
-        first = first and tr(f" ({first} at first)", f"（起初为 {first}）")
+    def describe_score(self, score: Score, initial_loss: float | None) -> str:
+        initial = ""
+        if initial_loss is not None:
+            initial = tr(" ({reward:.3f} at first)", reward=0.0 - initial_loss)
         return tr(
-            f"validation reward {reward:.3f}{first}; answers of {length:.0f} tokens, {cut:.0%} cut",
-            f"验证奖励 {reward:.3f}{first}；回答平均 {length:.0f} 个 token，{cut:.0%} 被截断",
+            "validation reward {reward:.3f}{initial}; answers of {length:.0f} tokens, "
+            "{truncated:.0%} truncated",
+            reward=score.metrics["reward"],
+            initial=initial,
+            length=score.metrics["completion_tokens"],
+            truncated=score.metrics["cut_answers"],
         )
 
     def summary(self) -> str:
-        limit = self.settings.grpo.max_new_tokens
         return tr(
-            f"{self._cut:,} of {self._answers:,} answers were cut at {limit:,} tokens.",
-            f"{self._answers:,} 个回答中有 {self._cut:,} 个在 {limit:,} 个 token 处被截断。",
+            "{truncated:,} of {answers:,} answers were truncated at {limit:,} tokens.",
+            truncated=self._truncated_answers,
+            answers=self._total_answers,
+            limit=self.settings.grpo.max_new_tokens,
         )
 
     def baselines(self) -> dict[str, float]:
@@ -340,61 +360,64 @@ class GroupPolicyOptimization(Tuning):
 def policy_loss(
     grpo: GrpoSettings,
     log_probs: Tensor,
-    sampled: Tensor,
+    old_log_probs: Tensor,
     advantages: Tensor,
-    reference: Tensor | None,
+    reference_log_probs: Tensor | None,
 ) -> Loss:
-    """PPO's clipped objective, summed. Each tensor has one value for each answer token."""
-    ratios = (log_probs - sampled).exp()
-    clipped = ratios.clamp(1 - grpo.clip, 1 + grpo.clip_high)
-    gains = torch.minimum(ratios * advantages, clipped * advantages)
-    metrics = {"clipped_tokens": (gains < ratios * advantages).sum().float()}
-    if reference is None:
-        return Loss(-gains.sum(), metrics)
-    gaps = reference - log_probs
-    # Until a reward has moved the model, an optimizer would scale rounding up into whole steps.
-    gaps = gaps.masked_fill(gaps.abs() < ROUNDING, 0)
-    # Schulman's estimate of the KL divergence. With the ratio, its gradient is unbiased too.
-    divergence = ((gaps.expm1() - gaps) * ratios).sum()
-    return Loss(grpo.beta * divergence - gains.sum(), metrics | {"kl": divergence})
+    """Sums PPO's clipped loss and the KL penalty. Every tensor is [targets]: the answer tokens."""
+    ratios = (log_probs - old_log_probs).exp()
+    clipped_ratios = ratios.clamp(1 - grpo.clip, 1 + grpo.clip_high)
+    surrogate = torch.minimum(ratios * advantages, clipped_ratios * advantages)
+    metrics = {"clipped_tokens": (surrogate < ratios * advantages).sum().float()}
+    if reference_log_probs is None:
+        return Loss(-surrogate.sum(), metrics)
+    log_ratios = reference_log_probs - log_probs
+    # While the model still equals the reference, these are only rounding errors. Adam and Muon
+    # normalise the gradient, and would turn them into full-sized updates.
+    log_ratios = log_ratios.masked_fill(log_ratios.abs() < LOG_PROB_TOLERANCE, 0)
+    # This is Schulman's k3 estimate of the KL. Weighted by `ratios`, its gradient is unbiased too.
+    kl = ((log_ratios.expm1() - log_ratios) * ratios).sum()
+    return Loss(grpo.beta * kl - surrogate.sum(), metrics | {"kl": kl})
 
 
-def _prompts_a_step(settings: Settings) -> int:
-    """`train.batch_size` counts answers, and is rounded up to whole groups."""
-    return -(-settings.train.batch_size // settings.grpo.group_size)
-
-
-def _joined(prompt: np.ndarray, answer: list[int]) -> Encoded:
+def _example(prompt: np.ndarray, answer: list[int]) -> Encoded:
+    """The loss mask covers only the answer."""
     ids = np.append(prompt, answer)
     return Encoded(ids, np.arange(len(ids)) >= len(prompt))
 
 
-def _check_keys(name: str, checker: Checker, examples: ExampleSet) -> None:
-    """Each row's own key must earn the reward, or else no answer could."""
-    stores = {
-        each.store.fingerprint: each.store for each in (examples.training, examples.validation)
-    }.values()
-    keys = [[key_texts(store.columns(n)["answer"]) for n in range(len(store))] for store in stores]
-    places: dict[str, str] = {}
-    for store, of_rows in zip(stores, keys, strict=True):
-        for number, texts in enumerate(of_rows):
-            places |= {text: store.place(number) for text in texts if text not in places}
-    unusable = checker.prepare(places)
-    for store, of_rows in zip(stores, keys, strict=True):
-        if not (bare := [n for n, texts in enumerate(of_rows) if unusable.issuperset(texts)]):
+def _check_ground_truths(name: str, verifier: Verifier, examples: ExampleSet) -> None:
+    """Reports rows whose ground truth would not earn the reward. No completion could, either."""
+    splits = examples.training, examples.validation
+    stores = {split.store.fingerprint: split.store for split in splits}.values()
+    # [store][row][text]: a row may have several right answers.
+    truths = [[key_texts(s.columns(n)["answer"]) for n in range(len(s))] for s in stores]
+    places: dict[str, str] = {}  # the first row that has each ground truth
+    for store, rows in zip(stores, truths, strict=True):
+        for index, texts in enumerate(rows):
+            places |= {text: store.place(index) for text in texts if text not in places}
+    unusable = verifier.prepare(places)
+    for store, rows in zip(stores, truths, strict=True):
+        bad_rows = [index for index, texts in enumerate(rows) if unusable.issuperset(texts)]
+        if not bad_rows:
             continue
-        rows = f"{len(bare):,} / {len(store):,}"
-        key = repr(store.columns(bare[0])["answer"])[:SHOWN_KEY_CHARS]
-        first = f"{store.file_names[0]}, {store.place(bare[0])}: {key}"
-        if len(bare) == len(store):
+        truth = repr(store.columns(bad_rows[0])["answer"])[:MAX_SHOWN_CHARS]
+        first = store.place(bad_rows[0]) + f": {truth}"
+        if len(store.file_names) == 1:  # With more files, `place` already names the file.
+            first = f"{store.file_names[0]}, " + first
+        if len(bad_rows) == len(store):
             raise StokerError(
-                f"The reward {name} finds no right answer in any row ({first}). "
-                "Name the column that holds it with --data.target."
+                "The reward {name} finds no right answer in any row ({first}). Name the column "
+                "that holds it with --data.target.",
+                name=name,
+                first=first,
             )
         console.note(
             tr(
-                f"The reward {name} finds no right answer in {rows} rows, and does not score "
-                f"them. The first is {first}.",
-                f"奖励 {name} 在 {rows} 行中找不到标准答案，这些行不由它评分。第一行是 {first}。",
+                "The reward {name} finds no right answer in {rows} rows, and does not score them. "
+                "The first is {first}.",
+                name=name,
+                rows=f"{len(bad_rows):,} / {len(store):,}",
+                first=first,
             )
         )

@@ -1,4 +1,4 @@
-"""The language-modelling loss, the cross-entropy of each next token; and sums of any loss."""
+"""The next-token loss, and averaging any objective's loss over a validation set."""
 
 import math
 from collections import defaultdict
@@ -10,69 +10,68 @@ from torch import Tensor
 
 from stoker.data.batches import Batch, MicroBatch
 from stoker.data.tokenizer import Tokenizer
-from stoker.model.decoder import Decoder
+from stoker.distributed.parallelism import Parallelism
+from stoker.models.causal_lm import CausalLM
 
 
 class Loss(NamedTuple):
-    """Sums over one micro-batch. The loop divides each by the weight of the whole step."""
+    """Sums over one micro-batch. The loop divides each by the step's total `Objective.weight`."""
 
-    total: Tensor
-    metrics: Mapping[str, Tensor] = {}  # They go into the step's row of `metrics.jsonl`.
+    total: Tensor  # a scalar
+    metrics: Mapping[str, Tensor] = {}  # These scalars are logged with the step.
 
 
 class Score(NamedTuple):
-    """Means over held-out data."""
+    """Means over a validation or test set."""
 
     loss: float
-    bpb: float | None  # None where the targets stand for no text
-    tokens: int  # or whatever else the loss is a mean of
+    bpb: float | None  # Bits per byte. It is None if the loss is not one of predicting text.
+    tokens: int  # the number of terms in the mean: target tokens, pairs or prompts
     metrics: Mapping[str, float] = {}
 
     @classmethod
-    def of(cls, sums: Mapping[str, float]) -> "Score":
-        """From `sum_losses`."""
+    def from_sums(cls, sums: Mapping[str, float]) -> "Score":
+        """Averages what `sum_losses` returns."""
         metrics = dict(sums)
-        nats, weight, size = (metrics.pop(name, 0.0) for name in ("loss", "weight", "text_bytes"))
-        bpb = nats / math.log(2) / size if size else None
+        loss, weight = metrics.pop("loss", 0.0), metrics.pop("weight", 0.0)
+        text_bytes = metrics.pop("text_bytes", 0.0)
+        bpb = loss / math.log(2) / text_bytes if text_bytes else None
         means = {name: total / (weight or math.nan) for name, total in metrics.items()}
-        return cls(nats / (weight or math.nan), bpb, round(weight), means)
+        return cls(loss / (weight or math.nan), bpb, round(weight), means)
 
 
-def next_token_loss(
-    model: Decoder, micro_batch: MicroBatch, per_token: bool = False, temperature: float = 1.0
-) -> Tensor:
-    """In nats, summed over the targets; or with `per_token`, for each of them."""
-
-    def cross_entropy(hidden: Tensor) -> Tensor:
-        hidden = hidden.flatten(0, 1)
-        if micro_batch.target_indices is not None:  # the loss mask, as indices
-            hidden = hidden.index_select(0, micro_batch.target_indices)
-        if temperature != 1:  # The head is linear, so this divides the logits.
-            hidden = hidden / temperature
-        # Given targets, the head runs `kernels.cross_entropy`, which never holds all the logits.
-        return model.head(hidden, micro_batch.targets, per_token)
-
-    return model(micro_batch.tokens, micro_batch.positions, micro_batch.documents, cross_entropy)
+def language_modelling_loss(model: CausalLM, micro_batch: MicroBatch) -> Loss:
+    return Loss(model.next_token_loss(micro_batch))
 
 
 @torch.no_grad()
 def sum_losses(
-    model: Decoder,
+    model: CausalLM,
     batches: Iterable[Batch],
     tokenizer: Tokenizer,
-    loss: Callable[[Decoder, MicroBatch], Loss] = lambda *given: Loss(next_token_loss(*given)),
+    loss: Callable[[CausalLM, MicroBatch], Loss] = language_modelling_loss,
     weight: Callable[[MicroBatch], float] = lambda micro_batch: len(micro_batch.targets),
     on_progress: Callable[[int], None] = lambda tokens: None,
 ) -> dict[str, float]:
-    """The sums of `loss` and its metrics, of `weight`, and of the targets' `text_bytes`."""
+    """Sums the loss, its metrics, the weight, and the bytes of text that the targets stand for."""
     model.eval()
-    parts: dict[str, list[Tensor]] = defaultdict(list)
-    counts, seen = {"weight": 0.0, "text_bytes": 0.0}, 0
-    for micro_batch in (each for batch in batches for each in batch.micro_batches):
-        total, metrics = loss(model, micro_batch.to(model.head.weight.device))
-        for name, value in {"loss": total, **metrics}.items():
-            parts[name].append(value)
-        counts["weight"] += weight(micro_batch)
-        counts["text_bytes"] += int(tokenizer.token_bytes[micro_batch.targets.numpy()].sum())
-        on_progress(seen := seen + micro_batch.tokens.numel())
-    return counts | {name: math.fsum(torch.stack(each).tolist()) for name, each in parts.items()}
+    terms: dict[str, list[Tensor]] = defaultdict(list)
+    sums = {"weight": 0.0, "text_bytes": 0.0}
+    tokens_done = 0
+    for batch in batches:
+        for micro_batch in batch.micro_batches:
+            total, metrics = loss(model, micro_batch.to(model.device))
+            for name, value in {"loss": total, **metrics}.items():
+                terms[name].append(value)
+            sums["weight"] += weight(micro_batch)
+            sums["text_bytes"] += int(tokenizer.token_bytes[micro_batch.targets.numpy()].sum())
+            tokens_done += micro_batch.tokens.numel()
+            on_progress(tokens_done)
+    return sums | {name: math.fsum(torch.stack(values).tolist()) for name, values in terms.items()}
+
+
+def score_over_ranks(local_sums: Mapping[str, float], parallelism: Parallelism) -> Score | None:
+    """All-reduces each rank's `sum_losses`. Returns None if no rank had any data."""
+    totals = parallelism.all_reduce_dp(*local_sums.values())
+    score = Score.from_sums(dict(zip(local_sums, totals, strict=True)))
+    return score if score.tokens else None

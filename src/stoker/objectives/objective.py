@@ -1,190 +1,195 @@
-"""What a kind of training supplies: its data, its defaults, its batches and its loss."""
+"""`Objective`: the data, defaults and loss that one kind of training gives the loop.
+
+To add an objective:
+
+1. Subclass `Pretraining` (for running text) or `Tuning` (for rows of examples). They load the data,
+   and `sft.py` shows what is left to write. Subclass `Objective` itself only for new kinds of data.
+2. Override `loss`, and `weight` if the loss is not a sum over target tokens.
+3. List the class in `OBJECTIVES`, in `__init__.py`. Then `--train.objective NAME` selects it.
+4. Give it `defaults`, as those in `recipe/objectives.py` do. Unless they set `optim.lr`, it gets
+   the learning rate of pretraining or of SFT, and `stoker plan` estimates its memory as for those.
+5. If it has settings of its own, add a section to `config/settings.py`, and name that section in
+   `Settings.unused_sections`, so that other objectives' runs do not save it.
+
+`tests/objectives/test_a_new_objective.py` does this in 15 lines. At each step the loop calls
+`batch`, `prepare_batch`, and then `loss` on each micro-batch. It divides by their total `weight`.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from stoker.config.recipe import DataFacts
 from stoker.config.settings import DataSettings, Settings
-from stoker.console import Text
 from stoker.data.batches import Batch, Collator, MicroBatch
 from stoker.data.cache import Cache
-from stoker.data.formats import choose_format
+from stoker.data.prompt_format import choose_format
+from stoker.data.run_data import DataFacts, RunData
 from stoker.data.tokenizer.base import Tokenizer
-from stoker.distributed.layout import Layout
-from stoker.model.decoder import Decoder
-from stoker.objectives.loss import Loss, Score, next_token_loss, sum_losses
+from stoker.distributed.parallelism import Parallelism
+from stoker.i18n import Message
+from stoker.models.causal_lm import CausalLM
+from stoker.objectives.loss import (
+    Loss,
+    Score,
+    language_modelling_loss,
+    score_over_ranks,
+    sum_losses,
+)
+from stoker.runs.folder import RunFolder
 
-Part = Literal["validation", "test"]
-
-
-class RunData(Protocol):
-    """A run's tokenised data, as the trainer sees it."""
-
-    tokenizer: Tokenizer
-
-    @property
-    def stores(self) -> Sequence[Any]:
-        """Each has a `prefix`, which says where it is on disk."""
-
-    def facts(self) -> DataFacts: ...
-
-    def identity(self) -> dict[str, object]:
-        """Fingerprints that must stay the same for a run to resume."""
-
-    def counts(self) -> dict[str, object]:
-        """What was read and left out, for the run's `data.json`."""
-
-
-class Description(NamedTuple):
-    """What a run says before its first step."""
-
-    data: str
-    run: str
-    notes: list[str]
-    normal: str = ""  # the loss to expect
-
-
-class Start(NamedTuple):
-    """What an objective is offered each time that a run begins, resumes or rolls back."""
-
-    layout: Layout
-    folder: Path  # the run's
-    upcoming: range  # the indices into the training order that the remaining steps will take
-    first_model: Callable[[], Decoder]  # the run's own, set to the weights of step 0 for now
-    frozen_copy: Callable[[], Decoder]  # a second model, which keeps those weights
-    key: str | None  # of the run's base, data and settings: a derived file must have the same
+Split = Literal["validation", "test"]
 
 
 class Objective(ABC):
-    formats: ClassVar[tuple[str, ...]]  # the values of `data.format` that it reads
-    has_full_sequences: ClassVar[bool] = False  # of `train.seq_len`, so that FLOPs can be counted
+    formats: ClassVar[tuple[str, ...]]  # the values of `data.format` that it can train on
+    # FLOPs are reported only if every sequence is exactly `train.seq_len` tokens long.
+    has_full_sequences: ClassVar[bool] = False
     uses_dropout: ClassVar[bool] = True
-    # Between a prompt and its answer, for a model that has only ever seen running text.
-    first_separator: ClassVar[str] = "\n"
-    # Defaults that are needed before the data is opened, and differ from the usual ones.
-    own_defaults: ClassVar[Mapping[str, Any]] = {}
-    shown_metrics: ClassVar[Mapping[str, Text]] = {}  # in the progress line, with their labels
+    # This goes between a prompt and its answer when the base model has no prompt format yet.
+    default_separator: ClassVar[str] = "\n"
+    # The metrics to show in the progress line, with their labels.
+    progress_metrics: ClassVar[Mapping[str, Message]] = {}
 
-    # Before the settings are resolved.
+    # Data and defaults. These run before the settings are resolved, so `draft` still has gaps.
 
     @staticmethod
     def with_format(data: DataSettings) -> DataSettings:
-        """With `data.format` as the files' columns imply."""
+        """Fills in `data.format` from the files' columns."""
         return choose_format(data)
 
     @staticmethod
-    def wanted_seq_len(draft: Settings, tokenizer: Tokenizer) -> int:
-        """What the data asks for, where a pretrained model's context is short and can grow."""
+    def needed_seq_len(draft: Settings, tokenizer: Tokenizer) -> int:
+        """The sequence length that the data needs. A short context is extended to it."""
         return draft.train.seq_len
 
     @staticmethod
     @abstractmethod
     def open_data(draft: Settings, tokenizer: Tokenizer | None, cache: Cache) -> RunData:
-        """Tokenises what is not in the cache. With no `tokenizer`, it finds or trains one."""
+        """Tokenises whatever is not cached yet. With no `tokenizer`, it finds or trains one."""
 
     @staticmethod
     @abstractmethod
     def estimate_data(draft: Settings, tokenizer: Tokenizer | None) -> DataFacts:
-        """For `stoker plan`, which keeps no file."""
+        """Sizes the data for `stoker plan`, and leaves no file behind."""
 
     @staticmethod
     @abstractmethod
     def defaults(settings: Settings, facts: DataFacts) -> Settings:
-        """Pure. Fills in `train.batch_size`, `train.steps`, `eval.tokens`, and any own rates."""
+        """Fills in at least `train.batch_size`, `train.steps` and `eval.tokens`.
 
-    # In the run, once on each rank.
+        It must be a pure function. Those of the built-in objectives are in `recipe/objectives.py`.
+        """
+
+    # Training. Each rank has its own instance.
 
     def __init__(self, settings: Settings, data: RunData, collate: Collator) -> None:
         self.settings, self.tokenizer, self.collate = settings, data.tokenizer, collate
         self._facts = data.facts
 
-    def batches_an_epoch(self) -> float:
-        """After so many steps, the model meets data that it has met before."""
-        facts, train = self._facts(), self.settings.train
-        return facts.training_tokens / facts.step_tokens(train.batch_size, train.seq_len)
+    def before_training(self, start: "TrainingStart") -> None:  # noqa: B027
+        """Called at each start, resume and rollback. DPO and GRPO set up their reference here."""
 
-    def follow(self, step: int, tokens: int) -> None:  # noqa: B027
-        """Is told how far the run is, before each step and each validation."""
-
-    def before_training(self, start: Start) -> None:  # noqa: B027
-        """For an objective that compares the model with what it was."""
+    def set_progress(self, step: int, tokens: int) -> None:  # noqa: B027
+        """Called before each step and each validation, with the steps and tokens done so far."""
 
     @abstractmethod
-    def batch(self, numbers: range) -> Batch:
-        """This rank's part of the batch made of these indices into the training order.
+    def batch(self, indices: range) -> Batch:
+        """Returns this rank's share of the global batch.
 
-        It is made ahead of time, on another thread.
+        `indices` count sequences in the shuffled training data: with a batch size of 8, the second
+        batch is `range(8, 16)`. It is called ahead of time, on another thread.
         """
 
-    def roll_out(self, batch: Batch, model: Decoder, layout: Layout) -> Batch:
-        """Adds what depends on the current weights, such as the model's own answers."""
+    def prepare_batch(self, batch: Batch, model: CausalLM, parallelism: Parallelism) -> Batch:
+        """Adds to the batch what depends on the current weights, such as sampled completions."""
         return batch
 
-    def trial_micro_batch(self, numbers: range) -> MicroBatch:
-        """For the check of the fast path."""
-        return self.batch(numbers).micro_batches[0]
-
-    def loss(self, model: Decoder, micro_batch: MicroBatch) -> Loss:
-        return Loss(next_token_loss(model, micro_batch))
+    def loss(self, model: CausalLM, micro_batch: MicroBatch) -> Loss:
+        """Runs the forward pass, and returns the loss as a sum, not a mean."""
+        return language_modelling_loss(model, micro_batch)
 
     def weight(self, micro_batch: MicroBatch) -> float:
-        """The number of terms that `loss` sums, such as target tokens. It normalises the loss."""
+        """The number of terms that `loss` sums, such as target tokens or preference pairs."""
         return len(micro_batch.targets)
 
-    def held_out(self, part: Part, done: int) -> Iterable[Batch]:
-        """`done` counts the earlier validations."""
-        return ()
+    def micro_batch_for_check(self, indices: range) -> MicroBatch:
+        """A micro-batch on which the start-up check compares fast kernels with plain ones."""
+        return self.batch(indices).micro_batches[0]
 
-    def validate(self, model: Decoder, layout: Layout, part: Part, done: int) -> Score | None:
-        """The same on every rank. None where nothing is held out."""
-        with layout.evaluating(model):
-            own = sum_losses(
-                model, self.held_out(part, done), self.tokenizer, self.loss, self.weight
-            )
-        return score_of_ranks(own, layout)
+    def batches_per_epoch(self) -> float:
+        """The number of steps after which the data repeats."""
+        facts, train = self._facts(), self.settings.train
+        return facts.training_tokens / facts.tokens_per_step(train.batch_size, train.seq_len)
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values."""
+        """Returns JSON values, which are saved in each checkpoint."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """An empty `state` is that of step 0."""
+        """An empty `state` means step 0."""
 
-    # For the user to read.
+    # Validation. `eval_index` is the number of validations before this one.
+
+    def validation_batches(self, split: Split, eval_index: int) -> Iterable[Batch]:
+        """Returns this rank's batches of the validation set or the test set."""
+        return ()
+
+    def validate(
+        self, model: CausalLM, parallelism: Parallelism, split: Split, eval_index: int
+    ) -> Score | None:
+        """Returns the same score on every rank, or None if the split is empty."""
+        with parallelism.evaluating(model):
+            batches = self.validation_batches(split, eval_index)
+            local_sums = sum_losses(model, batches, self.tokenizer, self.loss, self.weight)
+        return score_over_ranks(local_sums, parallelism)
+
+    # What the user reads.
 
     @abstractmethod
-    def describe(self) -> Description:
-        """It may print details first, such as the table of kept and dropped rows."""
+    def describe(self) -> "Description":
+        """Describes the run. It may first print details, such as the table of dropped rows."""
 
     @abstractmethod
-    def origin(self, numbers: range) -> dict[str, Any]:
-        """Where those sequences are in the user's data, for the event of a skipped step."""
+    def locate_sequences(self, indices: range) -> dict[str, Any]:
+        """Says where these sequences are in the user's files. It is logged if a step is skipped."""
 
     @abstractmethod
     def sample_prompt(self) -> tuple[str, list[int], list[int]]:
-        """The text that a sample is shown after, the prompt's tokens, and those that end it."""
+        """Returns (text to print first, prompt ids, stop ids) for the sample text in the log."""
 
-    def describe_score(self, score: Score, loss_before: float | None) -> str | None:
-        """The line of a validation, where the loss is no cross-entropy."""
+    def describe_score(self, score: Score, initial_loss: float | None) -> str | None:
+        """Returns the line to print for a validation, if the loss is not a cross-entropy."""
         return None
 
     def ranked_samples(self) -> list[dict[str, Any]]:
-        """The best and the worst of late, for `events.jsonl` and the report."""
+        """Returns the best and the worst recent samples, for the event log and the report."""
         return []
 
     def summary(self) -> str | None:
-        """A line for the end of the run."""
+        """Returns a line to print at the end of the run."""
         return None
 
     def baselines(self) -> dict[str, float]:
-        """Losses that the run's own is judged against."""
+        """Returns the losses of trivial models, which the run's loss is judged against."""
         return {"uniform_loss": math.log(self.settings.model.vocab_size)}
 
 
-def score_of_ranks(own: Mapping[str, float], layout: Layout) -> Score | None:
-    """From each rank's `sum_losses`."""
-    score = Score.of(dict(zip(own, layout.total(*own.values()), strict=True)))
-    return score if score.tokens else None
+class TrainingStart(NamedTuple):
+    """What the trainer passes to `Objective.before_training`."""
+
+    parallelism: Parallelism
+    run: RunFolder
+    remaining_indices: range  # of the sequences that the rest of the run will train on
+    # Resets the run's own model to its step-0 weights, which last until `before_training` returns.
+    initial_model: Callable[[], CausalLM]
+    frozen_copy: Callable[[], CausalLM]  # Builds a second model, which keeps the step-0 weights.
+
+
+class Description(NamedTuple):
+    """The lines that are printed before the first step."""
+
+    data: str  # how much data there is
+    run: str  # the steps, batch size and epochs
+    notes: list[str]
+    expected_loss: str = ""

@@ -10,19 +10,19 @@ from stoker.config.settings import GrpoSettings
 from stoker.data.examples.sets import ExampleSet, Selection
 from stoker.data.examples.store import ExampleStore
 from stoker.data.shuffle import derive_seed
-from stoker.distributed.layout import Layout
+from stoker.distributed.parallelism import Parallelism
 from stoker.errors import RewardError
 from stoker.inference.generate import generate
-from stoker.inference.reasoning import MARKER_TOKENS, after_reasoning, opening_of
+from stoker.inference.reasoning import MAX_TAG_TOKENS, after_reasoning, open_reasoning_tag
 from stoker.inference.sampling import PolicySampling
-from stoker.model.decoder import Decoder
-from stoker.objectives.rewards import Reward, scores_of
-from stoker.objectives.trl_arguments import Answer, RewardContext, TrainerState
+from stoker.models.causal_lm import CausalLM
+from stoker.objectives.rewards.functions import Reward, score_answers
+from stoker.objectives.rewards.trl_arguments import Answer, RewardContext, TrainerState
 
-DEVIATION_EPSILON = 1e-4  # TRL's
-CONTEXT_TOKENS = 8
-# Names in a row of metrics.jsonl, which a reward's own metric must not overwrite.
-TAKEN_NAMES = {
+STD_EPSILON = 1e-4  # This is TRL's value.
+CONTEXT_TOKENS = 8  # An answer is decoded after this many tokens of its prompt.
+# The trainer's own metrics. If a reward logs one of these names, it becomes `logged/NAME`.
+RESERVED_METRICS = {
     *("step", "tokens", "loss", "lr", "grad_norm", "tokens_per_s", "loss_scale", "bpb", "kl"),
     *("reward", "reward_std", "reward_max", "flat_groups", "completion_tokens", "cut_answers"),
     *("entropy", "clipped_tokens", "unscored_answers"),
@@ -30,12 +30,12 @@ TAKEN_NAMES = {
 
 
 class Sample(NamedTuple):
-    """JSON values, since a checkpoint may hold them."""
+    """One sampled answer. It holds only JSON values, since it may be saved in a checkpoint."""
 
-    tokens: list[int]  # with the end token, unless it was cut at the limit
-    log_probs: list[float]  # when they were drawn
-    scores: list[float | None]  # by each reward
-    extras: Mapping[str, Any] = {}  # from `log_extra`
+    tokens: list[int]  # The last is the end token, unless the answer was truncated.
+    log_probs: list[float]  # under the weights that sampled it
+    scores: list[float | None]  # one for each reward
+    extras: Mapping[str, Any] = {}  # what the rewards passed to `log_extra`
 
 
 class Rollout:
@@ -45,52 +45,54 @@ class Rollout:
         self,
         prompts: Selection,
         groups: list[list[Sample]],
-        sampler: "Sampler",
-        logged: Mapping[str, float],
+        sampler: "RolloutSampler",
+        custom_metrics: Mapping[str, float],
     ) -> None:
         self.prompts, self.groups, self.sampler = prompts, groups, sampler
-        self.logged = logged  # through `log_metric`
-        # [prompts, samples, rewards]. What has no score is masked, and then in no mean.
-        scores = [[sample.scores for sample in group] for group in groups]
-        self.scores = np.ma.masked_invalid(np.array(scores, float))
-        self.rewards = (self.scores * [each.weight for each in sampler.rewards]).sum(-1)
-        # For the log. Where nothing was scored, `unscored_answers` says so.
-        self._scored = self.rewards.compressed() if self.rewards.count() else np.zeros(1)
+        self.custom_metrics = custom_metrics  # the means of what the rewards passed to `log_metric`
         self.samples = [sample for group in groups for sample in group]
+        # A score of None is masked, so that it is left out of every sum and mean.
+        scores = [[sample.scores for sample in group] for group in groups]
+        self.scores = np.ma.masked_invalid(np.array(scores, float))  # [prompts, group, rewards]
+        weights = [reward.weight for reward in sampler.rewards]
+        self.rewards = (self.scores * weights).sum(-1)  # [prompts, group]
 
-    def _deviations(self) -> np.ndarray:
-        """Of each group's rewards: exactly 0 where they are all the same."""
+    def _group_stds(self) -> np.ndarray:
+        """Returns the std of each group's rewards, [prompts]. Equal rewards give exactly 0."""
         differs = (self.rewards.max(1) > self.rewards.min(1)).filled(False)
-        deviations = np.zeros(len(differs))
+        stds = np.zeros(len(differs))
         if differs.any():
-            deviations[differs] = self.rewards[differs].std(1, ddof=1)
-        return deviations
+            stds[differs] = self.rewards[differs].std(1, ddof=1)
+        return stds
 
     def advantages(self) -> np.ndarray:
-        """How far each sample is above the others of its prompt, in standard deviations."""
-        deviations = self._deviations()[:, None]
+        """Normalises the rewards by the mean and std of their group: [prompts, group]."""
+        stds = self._group_stds()[:, None]
         centred = (self.rewards - self.rewards.mean(1, keepdims=True)).filled(0)
-        return np.where(deviations > 0, centred / (deviations + DEVIATION_EPSILON), 0)
+        return np.where(stds > 0, centred / (stds + STD_EPSILON), 0)
 
     @property
     def answer_tokens(self) -> int:
         return sum(len(sample.tokens) for sample in self.samples)
 
     @property
-    def cut(self) -> int:
+    def truncated_answers(self) -> int:
         return sum(sample.tokens[-1] not in self.sampler.stop_ids for sample in self.samples)
 
     def metrics(self) -> dict[str, float]:
-        count, deviations = len(self.samples), self._deviations()
+        count, stds = len(self.samples), self._group_stds()
+        # If nothing was scored, the reward is logged as 0, and `unscored_answers` says why.
+        scored = self.rewards.compressed() if self.rewards.count() else np.zeros(1)
+        log_prob_sum = sum(sum(sample.log_probs) for sample in self.samples)
         metrics = {
-            "reward": self._scored.mean(),
-            "reward_std": deviations.mean(),
-            "reward_max": self._scored.max(),
-            "flat_groups": (deviations == 0).mean(),
+            "reward": scored.mean(),
+            "reward_std": stds.mean(),
+            "reward_max": scored.max(),
+            "flat_groups": (stds == 0).mean(),
             "completion_tokens": self.answer_tokens / count,
-            "cut_answers": self.cut / count,
-            # The mean surprise at its own samples estimates a distribution's entropy.
-            "entropy": -sum(sum(each.log_probs) for each in self.samples) / self.answer_tokens,
+            "cut_answers": self.truncated_answers / count,
+            # The mean negative log-probability of a distribution's samples estimates its entropy.
+            "entropy": -log_prob_sum / self.answer_tokens,
         }
         if unscored := np.ma.count_masked(self.rewards):
             metrics["unscored_answers"] = unscored / count
@@ -103,108 +105,116 @@ class Rollout:
         samples: list[dict[str, Any]] = []
         if not self.rewards.count():
             return samples
-        for rank, at in ("best", self.rewards.argmax()), ("worst", self.rewards.argmin()):
-            group, member = divmod(int(at), len(self.groups[0]))
-            store, number = self.prompts.store, self.prompts.numbers[group]
-            prompt, sample = store.read(number).ids.tolist(), self.groups[group][member]
-            samples.append(
-                {
-                    "rank": rank,
-                    "score": float(self.rewards[group, member]),
-                    "row": store.place(number),
-                    "prompt": self.sampler.tokenizer.decode(prompt),
-                    "text": self.sampler.text_of(prompt, sample.tokens),
-                    **({"extra": dict(sample.extras)} if sample.extras else {}),
-                }
-            )
+        for rank, flat_index in ("best", self.rewards.argmax()), ("worst", self.rewards.argmin()):
+            group, member = divmod(int(flat_index), len(self.groups[0]))
+            store, index = self.prompts.store, self.prompts.numbers[group]
+            prompt, sample = store.read(index).ids.tolist(), self.groups[group][member]
+            entry = {
+                "rank": rank,
+                "score": float(self.rewards[group, member]),
+                "row": store.place(index),
+                "prompt": self.sampler.tokenizer.decode(prompt),
+                "text": self.sampler.text_of(prompt, sample.tokens),
+            }
+            samples.append(entry | ({"extra": dict(sample.extras)} if sample.extras else {}))
         return samples
 
 
-class Sampler:
+class RolloutSampler:
+    """Samples answers from the model, and has the rewards score them."""
+
     def __init__(self, grpo: GrpoSettings, examples: ExampleSet, rewards: Sequence[Reward]) -> None:
         self.grpo, self.tokenizer, self.rewards = grpo, examples.tokenizer, rewards
         self.stop_ids = examples.encoder.template.stop_ids
         self.trainer_state = TrainerState()
 
     def roll_out(
-        self, model: Decoder, layout: Layout, prompts: Selection, group_size: int, seed: int
+        self,
+        model: CausalLM,
+        parallelism: Parallelism,
+        prompts: Selection,
+        group_size: int,
+        seed: int,
     ) -> Rollout:
-        """Each rank samples and scores its own share of the prompts."""
-        places = range(layout.data_rank, len(prompts), layout.data_size)
-        seeds = [derive_seed(seed, at, member) for at in places for member in range(group_size)]
-        rows = prompts[np.array(places, int).repeat(group_size)]
+        """Each rank samples and scores its share of the prompts, and then all ranks gather them."""
+        indices = range(parallelism.dp_rank, len(prompts), parallelism.dp_size)
+        seeds = [derive_seed(seed, i, member) for i in indices for member in range(group_size)]
+        rows = prompts[np.array(indices, int).repeat(group_size)]
         context = RewardContext(replace(self.trainer_state))
-        own: list[Sample] | RewardError
+        local_samples: list[Sample] | RewardError
         try:
-            own = self._samples(model, layout, rows, seeds, context)
+            local_samples = self._samples(model, parallelism, rows, seeds, context)
         except RewardError as error:
-            own = error
+            local_samples = error  # It is gathered too, so that every rank raises it.
         groups: list[Any] = [None] * len(prompts)
-        of_ranks = layout.of_data_ranks((own, dict(context.metrics)))
-        for rank, (samples, _) in enumerate(of_ranks):
+        gathered = parallelism.all_gather_dp((local_samples, dict(context.metrics)))
+        for rank, (samples, _) in enumerate(gathered):
             if isinstance(samples, RewardError):
                 raise samples
             starts = range(0, len(samples), group_size)
-            groups[rank :: layout.data_size] = [samples[at : at + group_size] for at in starts]
-        return Rollout(prompts, groups, self, self._means([logged for _, logged in of_ranks]))
+            groups[rank :: parallelism.dp_size] = [samples[i : i + group_size] for i in starts]
+        return Rollout(prompts, groups, self, self._means([log for _, log in gathered]))
 
-    def _means(self, of_ranks: Sequence[Mapping[str, list[float]]]) -> dict[str, float]:
-        """Of all the values that were logged under a name, on whichever ranks."""
-        taken = TAKEN_NAMES | {f"reward/{reward.name}" for reward in self.rewards}
+    def _means(self, logs_by_rank: Sequence[Mapping[str, list[float]]]) -> dict[str, float]:
+        """Averages the values that the rewards logged under each name, over all ranks."""
+        reserved = RESERVED_METRICS | {f"reward/{reward.name}" for reward in self.rewards}
         means = {}
-        for name in sorted({name for logged in of_ranks for name in logged}):
-            values = [value for logged in of_ranks for value in logged.get(name, ())]
-            is_taken = name in taken or name.startswith(("val_", "test_loss"))
-            means[f"logged/{name}" if is_taken else name] = sum(values) / len(values)
+        for name in sorted({name for log in logs_by_rank for name in log}):
+            values = [value for log in logs_by_rank for value in log.get(name, ())]
+            is_reserved = name in reserved or name.startswith(("val_", "test_loss"))
+            means[f"logged/{name}" if is_reserved else name] = sum(values) / len(values)
         return means
 
     def _samples(
         self,
-        model: Decoder,
-        layout: Layout,
+        model: CausalLM,
+        parallelism: Parallelism,
         rows: Selection,
         seeds: Sequence[int],
         context: RewardContext,
     ) -> list[Sample]:
-        store, numbers = rows.store, rows.numbers.tolist()
-        prompts = [store.read(number).ids.tolist() for number in numbers]
+        store, store_indices = rows.store, rows.numbers.tolist()
+        prompts = [store.read(index).ids.tolist() for index in store_indices]
         sampling = PolicySampling(self.grpo.temperature, seeds)
-        made: list[list[int]] = [[] for _ in prompts]
+        answer_ids: list[list[int]] = [[] for _ in prompts]
         limit, vocab_size = self.grpo.max_new_tokens, self.tokenizer.vocab_size
-        with layout.generating(model):
+        with parallelism.generating(model):
             for row, token in generate(model, prompts, limit, sampling, self.stop_ids, vocab_size):
-                made[row].append(token)
+                answer_ids[row].append(token)
         answers = [
-            self._answer(store, number, prompt, tokens)
-            for number, prompt, tokens in zip(numbers, prompts, made, strict=True)
+            self._answer(store, index, prompt, tokens)
+            for index, prompt, tokens in zip(store_indices, prompts, answer_ids, strict=True)
         ]
-        scores = zip(*scores_of(self.rewards, answers, context), strict=True)
+        scores = zip(*score_answers(self.rewards, answers, context), strict=True)  # by answer
         extras = map(context.extras_of, range(len(answers)))
-        return list(map(Sample, made, sampling.log_probs, map(list, scores), extras))
+        return list(map(Sample, answer_ids, sampling.log_probs, map(list, scores), extras))
 
     def _answer(
-        self, store: ExampleStore, number: int, prompt: list[int], tokens: list[int]
+        self, store: ExampleStore, index: int, prompt: list[int], tokens: list[int]
     ) -> Answer:
-        whole = self.text_of(prompt, tokens)
-        # The reasoning's tags may be special tokens themselves, so it is taken off first.
-        opening = opening_of(self.tokenizer.decode(prompt[-MARKER_TOKENS:]))
-        text, answer = (
-            self.tokenizer.control_tokens.sub("", each)
-            for each in (whole, after_reasoning(whole, bool(opening)))
+        raw_text = self.text_of(prompt, tokens)
+        open_tag = open_reasoning_tag(self.tokenizer.decode(prompt[-MAX_TAG_TOKENS:]))
+        # `</think>` may be a special token, so reasoning is stripped before special tokens are.
+        final_text = after_reasoning(raw_text, is_open=bool(open_tag))
+        return Answer(
+            place=store.place(index),
+            columns=_columns_of(store, index),
+            text=self.tokenizer.control_tokens.sub("", raw_text),
+            ids=list(tokens),
+            raw_text=open_tag + raw_text,
+            after_reasoning=self.tokenizer.control_tokens.sub("", final_text),
         )
-        place, told = store.place(number), _told(store, number)
-        return Answer(place, told, text, list(tokens), opening + whole, answer)
 
     def text_of(self, prompt: list[int], tokens: list[int]) -> str:
-        """Decoded after the prompt's last tokens, on which a leading space may depend."""
+        """Decodes an answer after its prompt's last tokens, on which a leading space may depend."""
         tokens = tokens[:-1] if tokens[-1] in self.stop_ids else tokens
-        decode, before = self.tokenizer.decode, prompt[-CONTEXT_TOKENS:]
-        return decode(before + tokens)[len(decode(before)) :]
+        decode, context = self.tokenizer.decode, prompt[-CONTEXT_TOKENS:]
+        return decode(context + tokens)[len(decode(context)) :]
 
 
-def _told(store: ExampleStore, number: int) -> dict[str, Any]:
+def _columns_of(store: ExampleStore, index: int) -> dict[str, Any]:
     """A column that only some rows have is None in the others."""
-    told = store.columns(number)
+    columns = store.columns(index)
     names = (*store.account.used, *store.account.unused)
     absent = {name: None for name in names if name != "prompt"}
-    return told | {"row": absent | told["row"]}
+    return columns | {"row": absent | columns["row"]}

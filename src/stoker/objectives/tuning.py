@@ -1,52 +1,53 @@
-"""What SFT, DPO and GRPO share: rows that are checked before step 1, and drawn in random order."""
+"""`Tuning`: the base class of SFT, DPO and GRPO, which train on rows of examples.
 
-import math
+Every row is checked and tokenised before the first step. Batches take the rows in random order.
+"""
+
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
-from stoker.config.recipe import LONGEST_DEFAULT_SEQUENCE, MAX_EPOCHS, DataFacts
 from stoker.config.settings import Settings
-from stoker.console import tr
 from stoker.data.batches import Collator
 from stoker.data.cache import Cache
 from stoker.data.examples import audit
 from stoker.data.examples.building import ExampleBuilder
 from stoker.data.examples.sets import ExampleSet, Selection, open_examples, sampled_lengths
+from stoker.data.run_data import DataFacts
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.errors import StokerError
+from stoker.i18n import tr
 from stoker.objectives.objective import Objective
+from stoker.recipe.lengths import MAX_DEFAULT_SEQ_LEN, seq_len_for_rows
+from stoker.recipe.objectives import MAX_EPOCHS
 
-MOST_VALIDATION_TOKENS = 1 << 18
 EXAMPLES_AT_ONCE = 256
+# The keys of `tally.counts` for rows that were truncated or dropped because of their length.
 TOO_LONG = ("shortened", "too_long", "long_target", "long_tools", "equal_once_cut")
 
 
 class Tuning(Objective):
     formats = ("pairs", "chat")
-    builder: ClassVar[type[ExampleBuilder]] = ExampleBuilder
+    builder: ClassVar[type[ExampleBuilder]] = ExampleBuilder  # turns a row into token ids
+    can_memorise: ClassVar[bool] = True  # Whether many epochs deserve a warning.
 
     @classmethod
-    def wanted_seq_len(cls, draft: Settings, tokenizer: Tokenizer) -> int:
-        return cls._holding_most_rows(draft, tokenizer, spare=0)
+    def needed_seq_len(cls, draft: Settings, tokenizer: Tokenizer) -> int:
+        return seq_len_for_rows(cls._row_lengths(draft, tokenizer), draft.train.seq_len)
 
     @classmethod
-    def _holding_most_rows(cls, draft: Settings, tokenizer: Tokenizer, spare: int) -> int:
-        """A power of two that holds 95% of the first rows, if over 10% would be too long."""
-        lengths = sampled_lengths(draft.data, tokenizer, LONGEST_DEFAULT_SEQUENCE, cls.builder)
-        if not lengths or np.percentile(lengths, 90) + spare <= draft.train.seq_len:
-            return draft.train.seq_len
-        return 2 ** math.ceil(math.log2(np.percentile(lengths, 95) + spare))
+    def _row_lengths(cls, draft: Settings, tokenizer: Tokenizer) -> list[int]:
+        return sampled_lengths(draft.data, tokenizer, MAX_DEFAULT_SEQ_LEN, cls.builder)
 
     @classmethod
     def open_data(cls, draft: Settings, tokenizer: Tokenizer | None, cache: Cache) -> ExampleSet:
-        return cls._examples(draft, tokenizer, cache)
+        return cls._open_examples(draft, tokenizer, cache)
 
     @classmethod
-    def _examples(cls, draft: Settings, tokenizer: Tokenizer | None, cache: Cache) -> ExampleSet:
+    def _open_examples(
+        cls, draft: Settings, tokenizer: Tokenizer | None, cache: Cache
+    ) -> ExampleSet:
         if tokenizer is None:
             raise StokerError(
                 "Pairs and chats are for a pretrained model. Name one with --model.init_from, or "
@@ -58,50 +59,52 @@ class Tuning(Objective):
     def estimate_data(cls, draft: Settings, tokenizer: Tokenizer | None) -> DataFacts:
         """Checks every row, as the run would."""
         with tempfile.TemporaryDirectory() as scratch:
-            examples = cls._examples(draft, tokenizer, Cache(Path(scratch)))
+            examples = cls._open_examples(draft, tokenizer, Cache(Path(scratch)))
             audit.show(examples)
             return examples.facts()
 
     def __init__(self, settings: Settings, examples: ExampleSet, collate: Collator) -> None:
         super().__init__(settings, examples, collate)
         self.examples = examples
-        self.validation = examples.validation.thinned(settings.eval.tokens)
+        # Only `eval.tokens` tokens of the validation set are used.
+        self.validation = examples.validation.subsampled(settings.eval.tokens)
 
-    def _at(self, numbers: range) -> Selection:
-        return self.examples.training.shuffled(numbers, self.settings.train.seed)
+    def examples_at(self, indices: range) -> Selection:
+        return self.examples.training.shuffled(indices, self.settings.train.seed)
 
-    def _notes(self, epochs: float) -> Iterator[str]:
+    def epochs(self) -> float:
+        """How many times the whole run reads each example."""
+        train = self.settings.train
+        return train.steps * train.batch_size / len(self.examples.training)
+
+    def notes(self) -> Iterator[str]:
+        """Yields the warnings for `describe`."""
         settings, tally = self.settings, self.examples.training.store.tally
         seq_len = settings.train.seq_len
         if not len(self.validation) and settings.eval.tokens:
+            yield tr("There are too few different sources to hold any out: see --data.eval_path.")
+        if too_long := sum(tally.counts.get(outcome, 0) for outcome in TOO_LONG):
             yield tr(
-                "There are too few different sources to hold any out: see --data.eval_path.",
-                "不同的输入太少，无法留出验证集：见 --data.eval_path。",
+                "{too_long:,} of {rows:,} rows do not fit in {seq_len:,} tokens, and are "
+                "truncated or dropped. To keep more, raise --train.seq_len.",
+                too_long=too_long,
+                rows=tally.rows,
+                seq_len=seq_len,
             )
-        if too_long := sum(tally.counts.get(fate, 0) for fate in TOO_LONG):
+        if self.can_memorise and (epochs := self.epochs()) > 2.5 * MAX_EPOCHS:
             yield tr(
-                f"{too_long:,} of {tally.rows:,} rows do not fit in {seq_len:,} tokens, "
-                "and are shortened or dropped. To keep more, raise --train.seq_len.",
-                f"{tally.rows:,} 行中有 {too_long:,} 行超过 {seq_len:,} 个 token，"
-                "已截断或丢弃。要保留更多，请调大 --train.seq_len。",
-            )
-        if epochs > 2.5 * MAX_EPOCHS:
-            yield tr(
-                f"Each example is read {epochs:,.0f} times; expect it to be memorised.",
-                f"每条样本会被读 {epochs:,.0f} 遍，模型很可能把它背下来。",
+                "Each example is read {epochs:,.0f} times; expect it to be memorised.",
+                epochs=epochs,
             )
         if not self.uses_dropout and settings.without_dropout() != settings:
-            yield tr(
-                "Dropout is off in this kind of training: it would add noise to every reward.",
-                "这种训练不使用 dropout：它会给每个奖励带来噪声。",
-            )
+            yield tr("Dropout is off in this kind of training: it would add noise to every reward.")
 
-    def origin(self, numbers: range) -> dict[str, Any]:
-        chosen = self._at(numbers)
-        return {"rows": [chosen.store.place(number) for number in sorted(chosen.numbers)]}
+    def locate_sequences(self, indices: range) -> dict[str, Any]:
+        examples = self.examples_at(indices)
+        return {"rows": [examples.store.place(number) for number in sorted(examples.numbers)]}
 
     def sample_prompt(self) -> tuple[str, list[int], list[int]]:
-        """The answer to `log.sample_prompt`, or else to the first validation example."""
+        """The prompt is `log.sample_prompt`, or else that of the first validation example."""
         encoder, validation = self.examples.encoder, self.examples.validation
         if text := self.settings.log.sample_prompt:
             return "", encoder.prompt(text), encoder.template.stop_ids
@@ -109,17 +112,7 @@ class Tuning(Objective):
         return "", prompt, encoder.template.stop_ids
 
 
-def default_batch_size(rows: int) -> int:
-    return min(max(2 ** int(math.log2(rows) / 2 - 2), 8), 128, rows)
-
-
-def steps_for(settings: Settings, facts: DataFacts, rows_a_step: float, usual_epochs: float) -> int:
-    train = settings.train
-    epochs = train.tokens / facts.training_tokens if train.tokens else train.epochs
-    return math.ceil((epochs or usual_epochs) * facts.examples / rows_a_step)
-
-
-def in_strides(examples: Selection, collate: Collator) -> Iterator[Selection]:
-    """Parts that are small enough to read at once."""
-    stride = max(EXAMPLES_AT_ONCE, collate.micro_batch_size * collate.data_size)
-    return (examples[start : start + stride] for start in range(0, len(examples), stride))
+def in_chunks(examples: Selection, collate: Collator) -> Iterator[Selection]:
+    """Splits the examples into chunks that are small enough to hold in memory."""
+    size = max(EXAMPLES_AT_ONCE, collate.micro_batch_size * collate.dp_size)
+    return (examples[start : start + size] for start in range(0, len(examples), size))

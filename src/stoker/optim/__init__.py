@@ -1,1 +1,1 @@
-"""Muon, parameter groups and schedules."""
+"""The optimizers (Muon and AdamW), learning-rate schedules and fp16 loss scaling."""

@@ -1,26 +1,22 @@
-"""Which optimizer and rate each parameter gets."""
+"""Parameter groups: which optimizer, learning rate and weight decay each parameter gets."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stoker.config.settings import OptimSettings
-from stoker.distributed.offload import offload
+from stoker.dtensor import local
+from stoker.models.causal_lm import CausalLM
 from stoker.monitor.selection import layer_of
 from stoker.optim.muon import Muon
 
-FIRST_MOMENTUM, FINAL_MOMENTUM, MOMENTUM_RAMP_STEPS = 0.85, 0.95, 300
-
-
-def role(name: str, parameter: Tensor, tied: bool) -> str:
-    if parameter.ndim < 2:
-        return "vector"
-    if name.startswith("head.") or (tied and name.startswith("embedding.")):
-        return "head"
-    return "embedding" if "embedding" in name else "matrix"
+# Muon's momentum rises linearly over the first steps, as in nanochat.
+FIRST_MOMENTUM = 0.85
+FINAL_MOMENTUM = 0.95
+MOMENTUM_RAMP_STEPS = 300
 
 
 class Optimizers:
@@ -28,22 +24,23 @@ class Optimizers:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: CausalLM,
         settings: OptimSettings,
-        tied: bool,
         muon_dtype: torch.dtype,
         offloaded: bool = False,
     ) -> None:
         self.names: dict[Tensor, str] = {
             p: name for name, p in model.named_parameters() if p.requires_grad
         }
+        self._role_of = model.parameter_role
         self.optimizers: list[torch.optim.Optimizer] = []
-        # Offloaded, each layer has optimizers of its own, so that only its state is on the device.
-        parts = defaultdict(list)
+        # With offloading, each layer has its own optimizers, so that only one layer's state is on
+        # the device at a time.
+        by_layer = defaultdict(list)
         for parameter, name in self.names.items():
-            parts[layer_of(name) if offloaded else ""].append(parameter)
-        for parameters in parts.values():
-            for optimizer in self._optimizers_of(parameters, settings, tied, muon_dtype):
+            by_layer[layer_of(name) if offloaded else ""].append(parameter)
+        for parameters in by_layer.values():
+            for optimizer in self._build_optimizers(parameters, settings, muon_dtype):
                 _create_state(optimizer)
                 if offloaded:
                     offload(optimizer)
@@ -55,37 +52,37 @@ class Optimizers:
         if self.offloaded and (device := next(iter(self.names)).device).type != "cpu":
             torch.get_device_module(device).synchronize()
 
-    def _optimizers_of(
-        self, weights: list[Tensor], settings: OptimSettings, tied: bool, muon_dtype: torch.dtype
+    def _build_optimizers(
+        self, weights: list[Tensor], settings: OptimSettings, muon_dtype: torch.dtype
     ) -> Iterator[torch.optim.Optimizer]:
         # A fused kernel takes tensors of one device mesh at a time.
-        alike = defaultdict(list)
+        by_role_and_mesh = defaultdict(list)
         for parameter in weights:
             mesh = getattr(parameter, "device_mesh", None)
-            alike[role(self.names[parameter], parameter, tied), mesh].append(parameter)
+            by_role_and_mesh[self._role_of(self.names[parameter]), mesh].append(parameter)
         for_muon: list[dict[str, Any]] = []
         for_adamw: list[dict[str, Any]] = []
-        for (kind, _), parameters in alike.items():
-            peak = settings.lr if kind == "matrix" else getattr(settings, f"{kind}_lr")
-            # With Muon, the embeddings' rate is so high that weight decay would erase them.
-            decays = kind == "matrix" or (kind != "vector" and settings.name == "adamw")
+        for (role, _), parameters in by_role_and_mesh.items():
+            peak_lr = settings.lr if role == "matrix" else getattr(settings, f"{role}_lr")
+            # Beside Muon, the embeddings' learning rate is so high that decay would erase them.
+            decays = role == "matrix" or (role != "vector" and settings.name == "adamw")
             decay = settings.weight_decay if decays else 0.0
-            groups = for_muon if kind == "matrix" and settings.name == "muon" else for_adamw
-            groups.append({"params": parameters, "peak_lr": peak, "weight_decay": decay})
+            groups = for_muon if role == "matrix" and settings.name == "muon" else for_adamw
+            groups.append({"params": parameters, "peak_lr": peak_lr, "weight_decay": decay})
         if for_muon:
             yield Muon(for_muon, iteration_dtype=muon_dtype)
         if for_adamw:
             betas = settings.beta1, settings.beta2
             yield torch.optim.AdamW(for_adamw, betas=betas, eps=settings.eps, fused=True)
 
-    def step(self, step: int, rate_factor: float, skip: Tensor) -> None:
-        """`skip` stays on the device, so that the update needs no GPU sync."""
-        if skip.is_mps and skip:  # Its fused AdamW is not known to honour `found_inf`.
+    def step(self, step: int, lr_factor: float, skip: Tensor) -> None:
+        """Updates the weights unless `skip`, which is a tensor so that no GPU sync occurs."""
+        if skip.is_mps and skip:  # Fused AdamW on MPS is not known to honour `found_inf`.
             return
         ramp = min(step / MOMENTUM_RAMP_STEPS, 1.0)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * rate_factor
+                group["lr"] = group["peak_lr"] * lr_factor
                 if isinstance(optimizer, Muon):
                     group["momentum"] = FIRST_MOMENTUM + ramp * (FINAL_MOMENTUM - FIRST_MOMENTUM)
             optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
@@ -93,7 +90,7 @@ class Optimizers:
         self._wait_for_offloading()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The live tensors, by parameter name, so that no layout shows in a checkpoint."""
+        """Returns the live tensors by parameter name, so that any parallel layout can load them."""
         return {
             f"{self.names[parameter]}.{key}": tensor
             for optimizer in self.optimizers
@@ -103,7 +100,7 @@ class Optimizers:
 
 
 def _create_state(optimizer: torch.optim.Optimizer) -> None:
-    """Allocated up front, so that a checkpoint has tensors to load into and OOM comes early."""
+    """Allocates the state now, so that a checkpoint can be loaded into it and OOM comes early."""
     for weight in (p for group in optimizer.param_groups for p in group["params"]):
         state = optimizer.state[weight]
         if isinstance(optimizer, Muon):
@@ -112,3 +109,32 @@ def _create_state(optimizer: torch.optim.Optimizer) -> None:
             state["step"] = torch.zeros((), device=weight.device)
             state["exp_avg"] = torch.zeros_like(weight)
             state["exp_avg_sq"] = torch.zeros_like(weight)
+
+
+def offload(optimizer: torch.optim.Optimizer) -> None:
+    """Keeps an optimizer's existing state in host memory, except during its own step.
+
+    The copies do not block, so the host must wait for the device before it touches the state. Step
+    counts stay on the device.
+    """
+    # A non-blocking copy from a GPU lands in pinned memory, which copies at the bus's full speed.
+    on_host = [
+        (weight, state, key, tensor.to("cpu", copy=True, non_blocking=True))
+        for weight, state in optimizer.state.items()
+        for key, tensor in state.items()
+        if tensor.ndim
+    ]
+
+    def fetch(*_: Any) -> None:
+        for weight, state, key, host_copy in on_host:
+            state[key] = torch.empty_like(weight)
+            local(state[key]).copy_(local(host_copy), non_blocking=True)
+
+    def put_back(*_: Any) -> None:
+        for _weight, state, key, host_copy in on_host:
+            local(host_copy).copy_(local(state[key]), non_blocking=True)
+            state[key] = host_copy
+
+    put_back()
+    optimizer.register_step_pre_hook(fetch)
+    optimizer.register_step_post_hook(put_back)

@@ -6,6 +6,8 @@ from stoker.config.settings import LossScaleSettings
 
 
 class LossScaler:
+    """As in Megatron: overflows halve the scale, and `window` steps without one double it."""
+
     def __init__(self, settings: LossScaleSettings, enabled: bool) -> None:
         self.settings, self.enabled = settings, enabled
         self.value = settings.initial if enabled else 1.0
@@ -32,6 +34,6 @@ class LossScaler:
         return {name: getattr(self, name) for name in names} if self.enabled else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # With automatic precision, a run may move between fp16 and another.
+        # With automatic precision, a run may resume in fp16 from another precision, or back.
         if self.enabled and self.settings.dynamic:
             vars(self).update(state)

@@ -1,1 +1,1 @@
-"""Estimates of memory, and layouts that fit."""
+"""Estimating a run's memory and speed from its settings, and finding a layout that fits."""

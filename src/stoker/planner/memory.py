@@ -1,24 +1,33 @@
-"""What a run needs of memory and disk, worked out from its settings."""
+"""The memory and disk space that a run needs, estimated from its settings.
+
+A factor of 4 is the bytes of an fp32 value: weights, gradients and optimizer state are all fp32.
+"""
 
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from stoker.config.presets import parameter_count, table_parameter_count
+from stoker.config.model_size import (
+    adapter_parameter_count,
+    block_parameter_count,
+    embedding_and_head_parameter_count,
+    expert_parameter_count,
+    parameter_count,
+)
 from stoker.config.settings import Settings
 from stoker.device import Compute
-from stoker.distributed.launcher import local_ranks
-from stoker.distributed.mesh import BATCH_AXES, MeshShape, is_sharded
+from stoker.distributed.mesh import BATCH_AXES, FLATTENED_AXES, MeshShape, is_sharded
+from stoker.distributed.pipeline import stage_layers
+from stoker.environment import local_ranks
 from stoker.inference.generate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
 from stoker.kernels.cross_entropy import default_chunk_rows
-from stoker.kernels.nf4 import BYTES_A_WEIGHT as NF4_BYTES_A_WEIGHT
-from stoker.model.lora import adapter_parameter_count
-from stoker.optim.muon import batch_elements
-from stoker.planner.stages import Stage, stages_of
+from stoker.kernels.nf4 import BYTES_PER_WEIGHT as NF4_BYTES_PER_WEIGHT
+from stoker.optim.muon import max_batch_elements
 
+# The default micro-batch has at most this many tokens, even where more would fit.
 CPU_MICRO_BATCH_TOKENS = 2048
 GPU_MICRO_BATCH_TOKENS = 65_536
-PASSES_A_STAGE = 4
+MICRO_BATCHES_PER_STAGE = 4  # under pipeline parallelism
 CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES = 400_000_000, 1_000_000_000
 
 
@@ -27,9 +36,9 @@ class Machine:
     """The devices that a run has, or is planned for."""
 
     devices: int
-    memory: int  # of one device; ranks on one CPU share its memory
+    memory: int  # the bytes of one device; ranks on one CPU share its memory
     is_cpu: bool
-    value_bytes: int  # of an activation
+    bytes_per_value: int  # the bytes of one activation: 4 in fp32, or 2 in bf16 and fp16
 
     @classmethod
     def of(cls, compute: Compute, devices: int) -> "Machine":
@@ -48,40 +57,96 @@ class Memory(NamedTuple):
     other: int  # PyTorch itself, gathered weights, and scratch space
 
 
-def trained_count(settings: Settings) -> int:
+class Stage(NamedTuple):
+    """One rank's part of a pipeline stage. A run with no pipeline has a single stage.
+
+    Parameters are counted after tensor and expert parallelism split them, and before FSDP does.
+    """
+
+    number: int
+    blocks: int
+    has_head: bool
+    embedding_params: int  # the embeddings and the LM head
+    block_params: int  # without the experts
+    expert_params: int
+    shards: int  # the number of FSDP shards, or 1 without FSDP
+    expert_shards: int
+
+    @property
+    def stored_params(self) -> int:
+        dense = self.embedding_params + self.block_params
+        return dense // self.shards + self.expert_params // self.expert_shards
+
+
+def stages_of(settings: Settings, devices: int) -> list[Stage]:
+    model, shape = settings.model, MeshShape.of(settings.parallel, devices)
+    shards, expert_shards = (
+        shape.size(*FLATTENED_AXES[axis]) if is_sharded(settings.parallel) else 1
+        for axis in ("shard", "expert_shard")
+    )
+    # These are all counts of parameters. `block` includes `experts`.
+    block, experts = block_parameter_count(model), expert_parameter_count(model)
+    all_embeddings = embedding_and_head_parameter_count(model)
+    token_table, position_table = model.vocab_size * model.width, model.context * model.width
+    all_blocks = (model.layers + model.query_layer) * block
+    final_norm = parameter_count(model) - all_embeddings - all_blocks
+    stages = []
+    for number, layers in enumerate(stage_layers(model, shape.pipeline)):
+        is_first, is_last = number == 0, number == shape.pipeline - 1
+        blocks = len(layers) + (1 if is_last and model.query_layer else 0)
+        if is_first and is_last:
+            embeddings = all_embeddings
+        elif is_first:
+            embeddings = token_table + (position_table if model.positions == "learned" else 0)
+        elif is_last:
+            embeddings = token_table + (position_table if model.query_layer else 0)
+        else:
+            embeddings = 0
+        dense = blocks * (block - experts) + (final_norm if is_last else 0)
+        stage = Stage(
+            number,
+            blocks,
+            has_head=is_last,
+            embedding_params=embeddings // shape.tensor,
+            block_params=dense // shape.tensor,
+            expert_params=blocks * experts // shape.size("expert", "tensor"),
+            shards=shards,
+            expert_shards=expert_shards,
+        )
+        stages.append(stage)
+    return stages
+
+
+def trained_parameter_count(settings: Settings) -> int:
     return adapter_parameter_count(settings.model, settings.lora) or parameter_count(settings.model)
 
 
-def frozen_bytes(settings: Settings, value_bytes: int) -> int:
-    """LoRA's base, or the reference of GRPO's KL term, in the precision of the computation."""
+def frozen_bytes(settings: Settings, bytes_per_value: int) -> int:
+    """The size of LoRA's base model, or of GRPO's reference model, in the compute precision."""
     has_reference = settings.train.objective == "grpo" and settings.grpo.beta
-    count = parameter_count(settings.model) * bool(settings.lora.rank or has_reference)
+    count = parameter_count(settings.model) if settings.lora.rank or has_reference else 0
     if settings.lora.quantize == "none":
-        return value_bytes * count
-    tables = table_parameter_count(settings.model)
-    return value_bytes * tables + round((count - tables) * NF4_BYTES_A_WEIGHT)
+        return bytes_per_value * count
+    embeddings = embedding_and_head_parameter_count(settings.model)
+    return bytes_per_value * embeddings + round((count - embeddings) * NF4_BYTES_PER_WEIGHT)
 
 
 def sampling_bytes(settings: Settings, machine: Machine) -> int:
-    """GRPO's KV cache, which doubles as it grows; and under FSDP, the gathered model."""
+    """Counts GRPO's KV cache, which doubles as it grows, and the model that FSDP gathers."""
     model, tensor = settings.model, settings.parallel.tensor
-    tokens = sequences_a_rank(settings, machine) * settings.train.seq_len
+    tokens = sequences_per_rank(settings, machine) * settings.train.seq_len
     tokens = min(tokens, CPU_BATCH_TOKENS if machine.is_cpu else GPU_BATCH_TOKENS)
     values = 2 * tokens * model.layers * 2 * model.kv_heads * model.head_size
     if is_sharded(settings.parallel) and machine.devices > tensor:
         values += parameter_count(model)
-    return machine.value_bytes * values // (tensor * settings.parallel.pipeline)
+    return machine.bytes_per_value * values // (tensor * settings.parallel.pipeline)
 
 
 def optimizer_bytes(settings: Settings) -> int:
-    """Two moments a parameter under AdamW, and one under Muon."""
-    tables = 0 if settings.lora.rank else table_parameter_count(settings.model)
-    total = trained_count(settings)
-    return 4 * (total + (total if settings.optim.name == "adamw" else tables))
-
-
-def checkpoint_bytes(settings: Settings) -> int:
-    return 4 * trained_count(settings) + optimizer_bytes(settings)
+    """AdamW keeps two moments for each parameter, and Muon one. Embeddings always use AdamW."""
+    embeddings = 0 if settings.lora.rank else embedding_and_head_parameter_count(settings.model)
+    total = trained_parameter_count(settings)
+    return 4 * (total + (total if settings.optim.name == "adamw" else embeddings))
 
 
 def saves_left(settings: Settings, step: int = 0) -> int:
@@ -93,111 +158,132 @@ def disk_bytes(
     settings: Settings, machine: Machine, step: int = 0, checkpoints_now: int = 0
 ) -> int:
     """How much more the checkpoints will take: the newest few, the best, and one being written."""
-    more = min(saves_left(settings, step), max(settings.checkpoint.keep + 2 - checkpoints_now, 1))
-    frozen = 0 if checkpoints_now else frozen_bytes(settings, machine.value_bytes)
-    return more * checkpoint_bytes(settings) + frozen
+    free_slots = max(settings.checkpoint.keep + 2 - checkpoints_now, 1)
+    new_checkpoints = min(saves_left(settings, step), free_slots)
+    frozen = 0 if checkpoints_now else frozen_bytes(settings, machine.bytes_per_value)
+    checkpoint_bytes = 4 * trained_parameter_count(settings) + optimizer_bytes(settings)
+    return new_checkpoints * checkpoint_bytes + frozen
 
 
-def sequences_a_rank(settings: Settings, machine: Machine) -> int:
+def sequences_per_rank(settings: Settings, machine: Machine) -> int:
     ranks = MeshShape.of(settings.parallel, machine.devices).size(*BATCH_AXES)
     return -(-settings.train.batch_size // ranks)
 
 
 def micro_batch_count(settings: Settings, machine: Machine, micro_batch_size: int) -> int:
-    return -(-sequences_a_rank(settings, machine) // micro_batch_size)
+    return -(-sequences_per_rank(settings, machine) // micro_batch_size)
 
 
 def activation_bytes_per_token(
-    settings: Settings, machine: Machine, blocks: int, passes: int = 1
+    settings: Settings, machine: Machine, blocks: int, in_flight: int = 1
 ) -> int:
-    """On one rank with so many blocks, and so many micro-batches between forward and backward."""
+    """`in_flight` micro-batches have had their forward pass and still await their backward pass."""
     model, train = settings.model, settings.train
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    attention = 2 * (queries + keys) + model.qk_norm * (queries + keys)
+    attention = (3 if model.qk_norm else 2) * (queries + keys)
     if model.attention_dropout and machine.is_cpu:
         attention += 3 * model.heads * train.seq_len  # The CPU's fused kernel has no dropout.
     active = model.active_experts or 0
     mlp = model.ffn_width * (4 if model.is_gated else 2) * (active or 1)
-    residual = machine.value_bytes * model.width
-    split = (attention + mlp) // settings.parallel.tensor
-    copies = 4 + bool(model.dropout) + 2 * bool(model.post_norms) + 2 * active  # of the residual
-    block = residual * copies + machine.value_bytes * split
+    residual = machine.bytes_per_value * model.width
+    tensor_split = (attention + mlp) // settings.parallel.tensor
+    residual_copies = 4 + (1 if model.dropout else 0) + (2 if model.post_norms else 0) + 2 * active
+    block = residual * residual_copies + machine.bytes_per_value * tensor_split
     if train.activation_checkpointing:
-        return (passes * blocks * residual + 2 * block) // settings.parallel.context
-    return (passes * blocks + 1) * block // settings.parallel.context
+        return (in_flight * blocks * residual + 2 * block) // settings.parallel.context
+    return (in_flight * blocks + 1) * block // settings.parallel.context
 
 
 def estimate_memory(settings: Settings, machine: Machine, micro_batch_size: int) -> Memory:
-    """Of the stage that needs most."""
+    """Returns the memory of the pipeline stage that needs the most."""
     stages = stages_of(settings, machine.devices)
-    return max(
-        (stage_memory(settings, machine, micro_batch_size, each) for each in stages), key=sum
-    )
+    estimates = (stage_memory(settings, machine, micro_batch_size, stage) for stage in stages)
+    return max(estimates, key=sum)
 
 
 def stage_memory(
     settings: Settings, machine: Machine, micro_batch_size: int, stage: Stage
 ) -> Memory:
-    model, shape = settings.model, MeshShape.of(settings.parallel, machine.devices)
-    share = Fraction(stage.kept, parameter_count(model))
-    trained = int(4 * trained_count(settings) * share)
-    weights = trained + int(frozen_bytes(settings, machine.value_bytes) * share)
-    optimizer = 2 * trained
+    share = Fraction(stage.stored_params, parameter_count(settings.model))
+    trained_bytes = int(4 * trained_parameter_count(settings) * share)
+    weights = trained_bytes + int(frozen_bytes(settings, machine.bytes_per_value) * share)
+    optimizer = 2 * trained_bytes
     if settings.optim.name == "muon":
-        optimizer = trained + (0 if settings.lora.rank else 4 * stage.tables // stage.shards)
-    saved = trained + optimizer
+        second_moments = 0 if settings.lora.rank else 4 * stage.embedding_params // stage.shards
+        optimizer = trained_bytes + second_moments
+    checkpoint = trained_bytes + optimizer
+    in_blocks = stage.block_params + stage.expert_params
     if settings.parallel.offload and not machine.is_cpu:
-        largest = max(stage.tables, (stage.in_blocks + stage.in_experts) // stage.blocks)
-        optimizer = min(optimizer, 8 * largest // stage.shards)
+        largest = max(stage.embedding_params, in_blocks // stage.blocks)
+        optimizer = min(optimizer, 8 * largest // stage.shards)  # the largest part's two moments
 
-    tokens = min(micro_batch_size, sequences_a_rank(settings, machine)) * settings.train.seq_len
+    tokens = min(micro_batch_size, sequences_per_rank(settings, machine)) * settings.train.seq_len
     if settings.train.objective == "dpo":  # A pair is never split.
         tokens = max(tokens, 2 * settings.train.seq_len)
-    vocabulary = model.vocab_size // shape.tensor
-    rows = default_chunk_rows(vocabulary, model.width, machine.is_cpu, machine.value_bytes)
-    # A GPU takes the softmax of 16-bit logits in fp32.
-    logit_bytes = 8 if machine.value_bytes == 2 and not machine.is_cpu else machine.value_bytes
-    scratch = min(rows, tokens // shape.context) * vocabulary * logit_bytes * stage.has_head
-    if stage.tables and not settings.lora.rank:
-        scratch += 4 * vocabulary * model.width  # an embedding's new and accumulated gradient
-    if settings.lora.token_ids and stage.has_head:  # the head with those rows, and its gradient
-        scratch += (4 + 2 * machine.value_bytes) * vocabulary * model.width
-    if settings.optim.name == "muon":
-        batch = min(
-            batch_elements(machine.is_cpu), 2 * model.layers * model.width * model.ffn_width
-        )
-        stack = stage.in_experts // (3 * stage.blocks) * shape.tensor  # gathered, at worst
-        scratch = max(scratch, 4 * 4 * max(batch, stack))
+    scratch = _scratch_bytes(settings, machine, stage, tokens)
     if machine.is_cpu and saves_left(settings) > 1:
-        scratch = max(scratch, saved)  # saved in the background
+        scratch = max(scratch, checkpoint)  # An async save holds a copy of the state.
     other = scratch + (CPU_RUNTIME_BYTES if machine.is_cpu else GPU_RUNTIME_BYTES)
-    if machine.value_bytes == 2:
-        other += trained // 2  # the working weights
-    if stage.shards > 1:  # gathered: the tables and two blocks, and their gradients
-        other += 2 * 4 * (stage.tables + 2 * (stage.in_blocks + stage.in_experts) // stage.blocks)
+    if machine.bytes_per_value == 2:
+        other += trained_bytes // 2  # the 16-bit copies of the weights
+    if stage.shards > 1:  # FSDP gathers the embeddings and two blocks, and their gradients.
+        other += 2 * 4 * (stage.embedding_params + 2 * in_blocks // stage.blocks)
 
-    count = micro_batch_count(settings, machine, micro_batch_size)
-    passes = min(shape.pipeline - stage.number, count)  # under 1F1B
-    activations = tokens * activation_bytes_per_token(settings, machine, stage.blocks, passes)
-    row = tokens * model.width * machine.value_bytes
+    micro_batches = micro_batch_count(settings, machine, micro_batch_size)
+    activations = _activation_bytes(settings, machine, stage, tokens, micro_batches)
+    gradients = trained_bytes
+    return Memory(weights, gradients, optimizer, activations, other)
+
+
+def _scratch_bytes(settings: Settings, machine: Machine, stage: Stage, tokens: int) -> int:
+    """The temporary buffers of the loss, or those of Muon's update if they are larger."""
+    model, shape = settings.model, MeshShape.of(settings.parallel, machine.devices)
+    vocab = model.vocab_size // shape.tensor
+    scratch = 0
+    if stage.has_head:
+        rows = default_chunk_rows(vocab, model.width, machine.is_cpu, machine.bytes_per_value)
+        # A GPU takes the softmax of 16-bit logits in fp32.
+        upcasts = machine.bytes_per_value == 2 and not machine.is_cpu
+        logit_bytes = 8 if upcasts else machine.bytes_per_value
+        scratch += min(rows, tokens // shape.context) * vocab * logit_bytes
+        if settings.lora.token_ids:  # a copy of the LM head with the trained rows, and its gradient
+            scratch += (4 + 2 * machine.bytes_per_value) * vocab * model.width
+    if stage.embedding_params and not settings.lora.rank:
+        scratch += 4 * vocab * model.width  # an embedding's gradient, before it is accumulated
+    if settings.optim.name == "muon":
+        mlp_params = 2 * model.layers * model.width * model.ffn_width
+        batched = min(max_batch_elements(machine.is_cpu), mlp_params)
+        # At worst, one matrix of every expert of a block is gathered at once.
+        gathered_experts = stage.expert_params // (3 * stage.blocks) * shape.tensor
+        scratch = max(scratch, 4 * 4 * max(batched, gathered_experts))
+    return scratch
+
+
+def _activation_bytes(
+    settings: Settings, machine: Machine, stage: Stage, tokens: int, micro_batches: int
+) -> int:
+    shape = MeshShape.of(settings.parallel, machine.devices)
+    in_flight = min(shape.pipeline - stage.number, micro_batches)  # under the 1F1B schedule
+    activations = tokens * activation_bytes_per_token(settings, machine, stage.blocks, in_flight)
+    hidden_bytes = tokens * settings.model.width * machine.bytes_per_value
     if shape.pipeline > 1:  # PyTorch keeps a buffer for each message of a step, and its gradient.
-        activations += (
-            count * row * (2 * (stage.number > 0) + (not stage.has_head)) // shape.context
-        )
-    if shape.context > 1:
-        activations += 2 * row * stage.has_head
+        buffers = (2 if stage.number > 0 else 0) + (0 if stage.has_head else 1)
+        activations += micro_batches * hidden_bytes * buffers // shape.context
+    if shape.context > 1 and stage.has_head:
+        activations += 2 * hidden_bytes
     if settings.train.objective == "grpo":
         activations = max(activations, sampling_bytes(settings, machine))
-    return Memory(weights, trained, optimizer, activations, other)
+    return activations
 
 
 def default_micro_batch_size(settings: Settings, machine: Machine) -> int:
     """The largest power of two that leaves half of the free memory unused."""
     free = machine.memory - sum(estimate_memory(settings, machine, 1))
-    enough = CPU_MICRO_BATCH_TOKENS if machine.is_cpu else GPU_MICRO_BATCH_TOKENS
+    max_tokens = CPU_MICRO_BATCH_TOKENS if machine.is_cpu else GPU_MICRO_BATCH_TOKENS
     model, stages = settings.model, settings.parallel.pipeline
     per_token = activation_bytes_per_token(settings, machine, model.layers + model.query_layer)
-    most = max(min(free // 2 // per_token, enough) // settings.train.seq_len, 1)
+    max_size = max(min(free // 2 // per_token, max_tokens) // settings.train.seq_len, 1)
     if stages > 1:  # The more micro-batches, the less of the time that stages wait.
-        most = min(most, max(sequences_a_rank(settings, machine) // (PASSES_A_STAGE * stages), 1))
-    return min(1 << (most.bit_length() - 1), settings.train.batch_size)
+        pipelined = sequences_per_rank(settings, machine) // (MICRO_BATCHES_PER_STAGE * stages)
+        max_size = min(max_size, max(pipelined, 1))
+    return min(1 << (max_size.bit_length() - 1), settings.train.batch_size)

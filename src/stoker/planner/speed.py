@@ -1,27 +1,66 @@
-"""Estimates of a step's traffic and time on a cluster, and the layout that they favour.
+"""Estimates of a step's traffic and time on a cluster of GPUs, and the layout that they favour.
 
-They count operations and bytes. docs/scaling.md holds them against published runs.
+They count FLOPs and bytes. docs/performance.md compares them with published runs.
 """
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker.config.presets import active_parameter_count, parameter_count, table_parameter_count
+from stoker.config.model_size import (
+    active_parameter_count,
+    embedding_and_head_parameter_count,
+    parameter_count,
+)
 from stoker.config.settings import Settings
-from stoker.distributed.mesh import JOINED, MeshShape, layout_problem
+from stoker.distributed.mesh import FLATTENED_AXES, MeshShape, layout_problem
 from stoker.planner import memory
 from stoker.planner.fit import fits
-from stoker.planner.gpus import Gpu
-from stoker.planner.memory import Machine
-from stoker.planner.stages import Stage, stages_of
+from stoker.planner.memory import Machine, Stage, stages_of
 
-# The part of its peak that a GPU computes at grows with the model's width. Both numbers are fitted.
+# The share of peak FLOPs that a GPU reaches is 0.72 / (1 + 1500 / width), as fitted to real runs.
 BEST_EFFICIENCY, HALF_EFFICIENT_WIDTH = 0.72, 1500
-LINK_EFFICIENCY = 0.8
-SECONDS_A_DAY = 86_400
-SIZES = (1, 2, 4, 8, 16, 32, 64)
-CLEARLY_FASTER = 0.98  # A less plain layout must take at most this much of the time.
+LINK_EFFICIENCY = 0.8  # the share of a link's nominal bandwidth that is reached
+SECONDS_PER_DAY = 86_400
+PARALLEL_SIZES = (1, 2, 4, 8, 16, 32, 64)
+CLEARLY_FASTER = 0.98  # A more complex layout must take at most this share of the time.
+
+
+class Gpu(NamedTuple):
+    teraflops: float  # dense, in 16 bits with fp32 accumulation
+    link: float  # GB/s each way to the others in its node: NVLink, or else PCIe
+
+
+# Each key is a pattern for the device's name. The first match wins.
+GPUS = {
+    "H[18]00 PCIe": Gpu(756, 64),
+    "H[12]00 NVL": Gpu(835, 64),
+    "H100|H200": Gpu(989, 450),
+    "H800": Gpu(989, 200),
+    "H20": Gpu(148, 450),
+    "B200": Gpu(2250, 900),
+    "A100": Gpu(312, 300),
+    "A800": Gpu(312, 200),
+    "L40S": Gpu(362, 32),
+    "L4": Gpu(121, 32),
+    "A10": Gpu(125, 32),
+    "V100": Gpu(125, 150),
+    "T4": Gpu(65, 16),
+    "(RTX )?4090$": Gpu(165, 32),
+    "(RTX )?3090$": Gpu(71, 32),
+}
+
+
+def gpu_named(name: str) -> Gpu | None:
+    for pattern, gpu in GPUS.items():
+        if re.search(rf"\b({pattern})\b", name, re.IGNORECASE):
+            return gpu
+    return None
+
+
+def peak_flops(device_name: str) -> float | None:
+    return 1e12 * gpu.teraflops if (gpu := gpu_named(device_name)) else None
 
 
 class Cluster(NamedTuple):
@@ -32,89 +71,103 @@ class Cluster(NamedTuple):
 
 class Speed(NamedTuple):
     traffic: dict[str, int]  # the bytes that a rank sends in a step, by kind of parallelism
-    bubble: float  # the part of a step in which a pipeline's stage waits
+    bubble: float  # the share of a step in which a pipeline stage is idle
     step_seconds: float
     tokens_per_s: float
     days: float
 
 
 def estimate_speed(
-    settings: Settings, machine: Machine, cluster: Cluster, step_tokens: float
+    settings: Settings, machine: Machine, cluster: Cluster, tokens_per_step: float
 ) -> Speed:
     """The slowest stage sets the pace."""
     stages = stages_of(settings, machine.devices)
-    each = (_stage_speed(settings, machine, cluster, step_tokens, stage) for stage in stages)
-    return max(each, key=lambda speed: speed.step_seconds)
+    speeds = (_stage_speed(settings, machine, cluster, tokens_per_step, stage) for stage in stages)
+    return max(speeds, key=lambda speed: speed.step_seconds)
 
 
 def _stage_speed(
-    settings: Settings, machine: Machine, cluster: Cluster, step_tokens: float, stage: Stage
+    settings: Settings, machine: Machine, cluster: Cluster, tokens_per_step: float, stage: Stage
 ) -> Speed:
     train, shape = settings.train, MeshShape.of(settings.parallel, machine.devices)
-    count = memory.micro_batch_count(settings, machine, train.micro_batch_size)
-    row_tokens = step_tokens / train.batch_size
-    tokens = memory.sequences_a_rank(settings, machine) * row_tokens / shape.context
-    flops = tokens * _flops_per_token(settings, stage, row_tokens) / shape.tensor
+    micro_batches = memory.micro_batch_count(settings, machine, train.micro_batch_size)
+    sequence_tokens = tokens_per_step / train.batch_size
+    tokens = memory.sequences_per_rank(settings, machine) * sequence_tokens / shape.context
+    flops = tokens * _flops_per_token(settings, stage, sequence_tokens) / shape.tensor
     efficiency = BEST_EFFICIENCY / (1 + HALF_EFFICIENT_WIDTH / settings.model.width)
     compute = flops / (1e12 * cluster.gpu.teraflops * efficiency)
 
-    traffic = _traffic(settings, machine, stage, tokens, count)
+    traffic = _traffic(settings, machine, stage, tokens, micro_batches)
     seconds = {kind: size / _bandwidth(shape, cluster, kind) for kind, size in traffic.items()}
     waits = sum(seconds[kind] for kind in ("tensor", "context", "expert", "pipeline"))
-    # FSDP's traffic hides behind all the passes; the replicas' only behind the last backward one.
-    passes = max(compute + waits, seconds["shard"])
-    hidden = 0 if shape.pipeline > 1 else passes if stage.shards > 1 else compute / count * 2 / 3
-    bubble = (shape.pipeline - 1) / (count + shape.pipeline - 1)
-    step = passes / (1 - bubble) + max(seconds["replica"] - hidden, 0)
+    # FSDP's traffic overlaps with all the forward and backward passes.
+    busy = max(compute + waits, seconds["shard"])
+    # `overlap` is the time in which the replicas' all-reduce can hide.
+    if shape.pipeline > 1:
+        overlap = 0.0
+    elif stage.shards > 1:
+        overlap = busy
+    else:
+        overlap = compute / micro_batches * 2 / 3  # the last backward pass
+    bubble = (shape.pipeline - 1) / (micro_batches + shape.pipeline - 1)
+    step = busy / (1 - bubble) + max(seconds["replica"] - overlap, 0)
     sent = {kind: round(size) for kind, size in traffic.items() if size}
-    return Speed(sent, bubble, step, step_tokens / step, train.steps * step / SECONDS_A_DAY)
+    return Speed(sent, bubble, step, tokens_per_step / step, train.steps * step / SECONDS_PER_DAY)
 
 
-def _flops_per_token(settings: Settings, stage: Stage, row_tokens: float) -> float:
-    """With recomputing. Causal attention counts in full, since its kernels run at half the rate."""
+def _flops_per_token(settings: Settings, stage: Stage, sequence_tokens: float) -> float:
+    """Includes recomputation. Causal attention counts in full: its kernels run at half speed."""
     model = settings.model
-    block = (active_parameter_count(model) - table_parameter_count(model)) / model.layers
-    attention = 2 * model.heads * model.head_size * row_tokens
-    recomputes = settings.train.activation_checkpointing
-    products = 3 + recomputes - bool(settings.lora.rank)  # Frozen weights need no gradient.
-    in_blocks = stage.blocks * 2 * (products * block + (3 + recomputes) * attention)
-    return in_blocks + stage.has_head * 6 * model.vocab_size * model.width
+    in_all_blocks = active_parameter_count(model) - embedding_and_head_parameter_count(model)
+    block_params = in_all_blocks / model.layers
+    attention = 2 * model.heads * model.head_size * sequence_tokens
+    # A product in the forward pass takes two more in the backward pass, and one more to recompute.
+    products = 4 if settings.train.activation_checkpointing else 3
+    weight_products = products - 1 if settings.lora.rank else products  # no weight gradients
+    in_blocks = stage.blocks * 2 * (weight_products * block_params + products * attention)
+    return in_blocks + (6 * model.vocab_size * model.width if stage.has_head else 0)
 
 
 def _traffic(
-    settings: Settings, machine: Machine, stage: Stage, tokens: float, count: int
+    settings: Settings, machine: Machine, stage: Stage, tokens: float, micro_batches: int
 ) -> dict[str, float]:
+    """Returns the bytes that a rank sends in a step, for each kind of parallelism."""
     model, shape = settings.model, MeshShape.of(settings.parallel, machine.devices)
 
-    def to_others(size: float, ranks: int) -> float:
+    def sent_to_peers(size: float, ranks: int) -> float:
         return size * (ranks - 1) / ranks
 
-    # The bytes of one value for each token, over the passes through the stage's blocks.
-    unit = (
-        tokens * machine.value_bytes * stage.blocks * (2 + settings.train.activation_checkpointing)
-    )
-    heads = 2 * (model.heads + model.kv_heads) * model.head_size / shape.tensor
-    trains = memory.trained_count(settings) / parameter_count(model)
-    gradient_bytes, dense = 4 * trains, stage.tables + stage.in_blocks
-    gathered = to_others(dense, stage.shards) + to_others(stage.in_experts, stage.expert_shards)
-    # Replicas all-reduce once a step; sharded ones, as FSDP does everything, once a micro-batch.
-    replicas = count * to_others(stage.kept, shape.replica)
+    block_passes = 3 if settings.train.activation_checkpointing else 2  # forward, backward, again
+    # The bytes sent for each hidden dimension, over all tokens, blocks and passes.
+    per_dim = tokens * machine.bytes_per_value * stage.blocks * block_passes
+    # Context parallelism exchanges the queries, keys, values and attention's output.
+    qkvo_dims = 2 * (model.heads + model.kv_heads) * model.head_size / shape.tensor
+    trained_share = memory.trained_parameter_count(settings) / parameter_count(model)
+    gradient_bytes = 4 * trained_share
+    dense = stage.embedding_params + stage.block_params
+    gathered = sent_to_peers(dense, stage.shards)
+    gathered += sent_to_peers(stage.expert_params, stage.expert_shards)
+    # Sharded replicas all-reduce after each micro-batch, and unsharded ones once a step.
+    replicas = micro_batches * sent_to_peers(stage.stored_params, shape.replica)
     if stage.shards == 1:
-        replicas = to_others(dense, shape.size(*JOINED["copies"]))
-        replicas += to_others(stage.in_experts, shape.size(*JOINED["expert_copies"]))
+        replicas = sent_to_peers(dense, shape.size(*FLATTENED_AXES["copies"]))
+        replicas += sent_to_peers(stage.expert_params, shape.size(*FLATTENED_AXES["expert_copies"]))
+    hidden = per_dim * model.width
     return {
-        "tensor": 2 * 2 * to_others(unit * model.width, shape.tensor),  # two all-reduces a block
-        "context": to_others(unit * heads, shape.context),
-        "expert": 2 * to_others(unit * model.width * (model.active_experts or 0), shape.expert),
-        "pipeline": min(shape.pipeline - 1, 2) * tokens * model.width * machine.value_bytes,
-        "shard": count * gathered * (2 * machine.value_bytes + gradient_bytes),
+        # A block has two all-reduces, and each is a reduce-scatter and an all-gather.
+        "tensor": 2 * 2 * sent_to_peers(hidden, shape.tensor),
+        "context": sent_to_peers(per_dim * qkvo_dims, shape.context),
+        "expert": 2 * sent_to_peers(hidden * (model.active_experts or 0), shape.expert),
+        "pipeline": min(shape.pipeline - 1, 2) * tokens * model.width * machine.bytes_per_value,
+        "shard": micro_batches * gathered * (2 * machine.bytes_per_value + gradient_bytes),
         "replica": 2 * replicas * gradient_bytes,
     }
 
 
 def _bandwidth(shape: MeshShape, cluster: Cluster, kind: str) -> float:
-    """In bytes a second, by whether the ranks along that axis all lie in one node."""
+    """Returns bytes per second, which depends on whether that axis's ranks all lie in one node."""
     outermost = "data" if kind == "shard" else kind
+    # The mesh's axes are ordered outermost first, so an axis spans the ranks of all later ones.
     span = shape.size(*shape._fields[shape._fields.index(outermost) :])
     speed = cluster.gpu.link
     if span > cluster.gpus_per_node:
@@ -124,34 +177,42 @@ def _bandwidth(shape: MeshShape, cluster: Cluster, kind: str) -> float:
     return 1e9 * speed * LINK_EFFICIENCY
 
 
-def propose(
-    settings: Settings, machine: Machine, cluster: Cluster, step_tokens: float
+def fastest_layout(
+    settings: Settings, machine: Machine, cluster: Cluster, tokens_per_step: float
 ) -> tuple[dict[str, Any], Speed] | None:
-    """The changes of settings that fit and are fastest by these estimates, if any fit."""
+    """Returns the changes of settings for the fastest layout that fits, and its speed."""
     best = None
     for changes in _layouts(settings, machine, cluster):
-        if layout_problem(trial := settings.changed(changes), machine.devices):
+        candidate = settings.changed(changes)
+        if layout_problem(candidate, machine.devices):
             continue
-        size = memory.default_micro_batch_size(trial, machine)
-        trial = trial.changed(changes := changes | {"train.micro_batch_size": size})
-        if fits(sum(memory.estimate_memory(trial, machine, size)), machine):
-            speed = estimate_speed(trial, machine, cluster, step_tokens)
+        size = memory.default_micro_batch_size(candidate, machine)
+        changes["train.micro_batch_size"] = size
+        candidate = candidate.changed(changes)
+        if fits(sum(memory.estimate_memory(candidate, machine, size)), machine):
+            speed = estimate_speed(candidate, machine, cluster, tokens_per_step)
             if best is None or speed.step_seconds < CLEARLY_FASTER * best[1].step_seconds:
                 best = changes, speed
     return best
 
 
 def _layouts(settings: Settings, machine: Machine, cluster: Cluster) -> Iterator[dict[str, Any]]:
-    """The plainer first."""
+    """Yields every layout as changes of settings, with the simpler ones first."""
     node = cluster.gpus_per_node
-    within_node = [size for size in SIZES if size <= node]
-    experts = [size for size in SIZES if size <= (settings.model.experts or 1)]
-    shardings = [(False, 0), (True, 0)] + [(True, node)] * (machine.devices > node)
-    for pipeline, context, expert, tensor, recomputes, (shard, size) in itertools.product(
-        SIZES, within_node, experts, within_node, (False, True), shardings
+    within_node = [size for size in PARALLEL_SIZES if size <= node]
+    experts = [size for size in PARALLEL_SIZES if size <= (settings.model.experts or 1)]
+    shardings = [(False, 0), (True, 0)]
+    if machine.devices > node:
+        shardings.append((True, node))  # This is HSDP: it shards only within each node.
+    for pipeline, context, expert, tensor, recompute, (shard, shard_size) in itertools.product(
+        PARALLEL_SIZES, within_node, experts, within_node, (False, True), shardings
     ):
-        splits = {"tensor": tensor, "context": context, "expert": expert, "pipeline": pipeline}
-        changes = {
-            f"parallel.{k}": v for k, v in (splits | {"shard": shard, "shard_size": size}).items()
+        yield {
+            "parallel.tensor": tensor,
+            "parallel.context": context,
+            "parallel.expert": expert,
+            "parallel.pipeline": pipeline,
+            "parallel.shard": shard,
+            "parallel.shard_size": shard_size,
+            "train.activation_checkpointing": recompute,
         }
-        yield changes | {"train.activation_checkpointing": recomputes}

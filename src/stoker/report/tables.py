@@ -1,30 +1,38 @@
-"""The page's words: each run's summary, its guard events and its samples."""
+"""The page's tables: each run's summary, its guard events and its samples."""
 
 import itertools
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stoker import console
-from stoker.console import Text
-from stoker.doctor.logs.curves import LARGEST, Curves, Event, Sample
-from stoker.report import rewards, thinning
+from stoker.i18n import Message, tr, translated
+from stoker.report import charts
+from stoker.runs.logs.curves import MAX_FINITE, Curves, Event, Sample
 
 ROUTINE = ("start", "baseline", "checkpoint", "finish", "finding", "ranked_sample")
-ENDINGS = {"finish": "finished", "stop": "stopped", "give_up": "gave up"}
-MOST_EVENTS, MOST_SAMPLES, MOST_CHARACTERS = 300, 24, 4000
+ENDINGS = ("finish", "stop", "give_up")
+# Any other kind of event, or reason for a skip, is shown under its own name.
+LABELS = {
+    "start": Message("resume"),
+    "checkpoint": Message("unhealthy checkpoint"),
+    "skip": Message("skip"),
+    "rollback": Message("rollback"),
+    "stop": Message("stop"),
+    "early_stop": Message("early stop"),
+    "give_up": Message("give up"),
+    "trouble": Message("trouble"),
+    "replica_drift": Message("replica drift"),
+    "spike": Message("spike"),
+    "overflow": Message("overflow"),
+    "non_finite": Message("non-finite"),
+}
+MAX_EVENTS, MAX_SAMPLES, MAX_CHARACTERS = 300, 24, 4000
 MISSING = "–"
 SAMPLE_TEXTS: Sequence[str] = ("prompt", "text", "rejected")
-OF_ANY_TASK = (
-    Text("Steps", "步数"),
-    Text("Tokens", "token 数"),
-    Text("Median tokens/s", "token/s 中位数"),
-    Text("Skips", "跳过"),
-    Text("Rollbacks", "回滚"),
-)
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class EventRow:
 
 @dataclass(frozen=True)
 class RankedSample:
+    """The best or worst sample of a DPO or GRPO validation."""
+
     step: int
     rank: str
     score: str
@@ -49,9 +59,11 @@ class RankedSample:
 
 @dataclass(frozen=True)
 class Tables:
+    """One run's tables, in the current language."""
+
     name: str
     task: str | None
-    ending: str | None
+    ending: str | None  # One of ENDINGS, or "start" if the run has not ended.
     summary: dict[str, str]
     event_counts: Counter[str]
     events: list[EventRow]
@@ -62,98 +74,106 @@ class Tables:
     notes: Sequence[str]
 
     @classmethod
-    def of(cls, run: Curves, lang: str = "en") -> "Tables":
+    def of(cls, run: Curves) -> "Tables":
         notable = [event for event in run.events if _is_notable(event)]
-        turns = [event.kind for event in run.events if event.kind in ("start", *ENDINGS)]
-        samples = thinning.spread(run.samples, MOST_SAMPLES)
+        starts_and_ends = [event.kind for event in run.events if event.kind in ("start", *ENDINGS)]
+        samples = charts.spread(run.samples, MAX_SAMPLES)
         ranked = [event for event in run.events if event.kind == "ranked_sample"]
-        task = rewards.task_of(run)
+        task = charts.task_of(run)
         return cls(
             run.name,
             task,
-            ENDINGS.get(turns[-1], "not finished") if turns and run.source == "Stoker" else None,
-            _reward_summary(run, task, lang) if task else _summary(run),
+            starts_and_ends[-1] if starts_and_ends and run.source == "Stoker" else None,
+            _summary(run, task),
             Counter(map(_label, notable)),
-            [_row(event) for event in _chosen(notable)],
+            [_row(event) for event in _select_events(notable)],
             len(run.samples),
-            [Sample(each.step, _shortened(each.text), each.abandoned) for each in samples[::-1]],
+            [replace(sample, text=_truncated(sample.text)) for sample in samples[::-1]],
             len(ranked),
             [_ranked(event) for event in _newest_pairs(ranked)],
             run.notes,
         )
 
 
-def _summary(run: Curves) -> dict[str, str]:
-    def values(tag: str) -> list[float]:
-        return run.series[tag].values.tolist() if tag in run.series else []
-
-    def finite(tag: str) -> list[float]:
-        return thinning.finite(run.series[tag]).values.tolist() if tag in run.series else []
-
-    def loss(chosen: list[float]) -> str:
-        return MISSING if not chosen else f"{chosen[0]:.4g}".replace("nan", "not finite")
-
-    tokens, speeds = finite("tokens"), finite("tokens_per_s")
+def _summary(run: Curves, task: str | None) -> dict[str, str]:
+    """The run's row of the summary table, by column heading."""
+    tokens, speeds = _finite_values(run, "tokens"), _finite_values(run, "tokens_per_s")
     kinds = Counter(event.kind for event in run.events)
+    last_step = max((series.steps[-1] for series in run.series.values()), default=0)
+    progress = {
+        tr("Steps"): f"{last_step:,}",
+        tr("Tokens"): console.count(tokens[-1]) if tokens else MISSING,
+    }
+    health = {
+        tr("Median tokens/s"): console.count(float(np.median(speeds))) if speeds else MISSING,
+        tr("Skips"): f"{kinds['skip']:,}",
+        tr("Rollbacks"): f"{kinds['rollback']:,}",
+    }
+    if task:
+        return _reward_columns(run, task) | progress | health
+    return progress | _loss_columns(run) | health
+
+
+def _finite_values(run: Curves, tag: str) -> list[float]:
+    return charts.finite_part(run.series[tag]).values.tolist() if tag in run.series else []
+
+
+def _loss_columns(run: Curves) -> dict[str, str]:
+    def formatted(loss: float | None) -> str:
+        if loss is None:
+            return MISSING
+        return tr("not finite") if np.isnan(loss) else f"{loss:.4g}"
+
+    losses = run.series.get("loss")
     return {
-        "Steps": f"{max((series.steps[-1] for series in run.series.values()), default=0):,}",
-        "Tokens": console.count(tokens[-1]) if tokens else MISSING,
-        "Last loss": loss(values("loss")[-1:]),
-        "Best validation": loss(sorted(finite("val_loss"))),
-        "Bits per byte": loss(sorted(finite("val_bpb"))),
-        "Median tokens/s": console.count(float(np.median(speeds))) if speeds else MISSING,
-        "Skips": f"{kinds['skip']:,}",
-        "Rollbacks": f"{kinds['rollback']:,}",
+        tr("Last loss"): formatted(losses.values[-1] if losses else None),
+        tr("Best validation"): formatted(min(_finite_values(run, "val_loss"), default=None)),
+        tr("Bits per byte"): formatted(min(_finite_values(run, "val_bpb"), default=None)),
     }
 
 
-def _reward_summary(run: Curves, task: str, lang: str) -> dict[str, str]:
-    def of_late(tag: str) -> str:
-        """One step is too noisy. The findings take the same stretch."""
-        if tag not in run.series or not len(values := thinning.finite(run.series[tag]).values):
-            return MISSING
-        return _number(values[-max(len(values) // 10, 4) :].mean())
+def _reward_columns(run: Curves, task: str) -> dict[str, str]:
+    def recent(tag: str) -> str:
+        """One step is too noisy, so this is the mean of the last tenth, as in the findings."""
+        values = _finite_values(run, tag)
+        return _number(np.mean(values[-max(len(values) // 10, 4) :])) if values else MISSING
 
-    def held_out(tag: str) -> str:
+    def validation(tag: str) -> str:
         if not (series := run.series.get(f"val_{tag}")):
             return MISSING
         has_start = len(series) > 1 and series.steps[0] == 0
         return " → ".join(map(_number, series.values[[0, -1] if has_start else [-1]]))
 
     if task == "policy":
-        own = {
-            Text("Validation reward", "验证奖励"): held_out("reward"),
-            Text("Recent reward", "近期奖励"): of_late("reward"),
-            Text("Tokens an answer", "回答的 token 数"): of_late("completion_tokens"),
+        return {
+            tr("Validation reward"): validation("reward"),
+            tr("Recent reward"): recent("reward"),
+            tr("Tokens per answer"): recent("completion_tokens"),
         }
-    else:
-        own = {
-            Text("Validation accuracy", "验证准确率"): held_out("reward_accuracy"),
-            Text("Validation margin", "验证奖励差"): held_out("reward_margin"),
-            Text("Recent accuracy", "近期准确率"): of_late("reward_accuracy"),
-            Text("Recent margin", "近期奖励差"): of_late("reward_margin"),
-        }
-    usual = _summary(run)
-    columns = own | {heading: usual[heading] for heading in OF_ANY_TASK}
-    return {heading.in_language(lang): value for heading, value in columns.items()}
+    return {
+        tr("Validation accuracy"): validation("reward_accuracy"),
+        tr("Validation margin"): validation("reward_margin"),
+        tr("Recent accuracy"): recent("reward_accuracy"),
+        tr("Recent margin"): recent("reward_margin"),
+    }
 
 
 def _number(value: object) -> str:
-    if not isinstance(value, int | float) or not abs(value) < LARGEST:
+    if not isinstance(value, int | float) or not abs(value) < MAX_FINITE:
         return MISSING
     return f"{value:.3g}" if abs(value) < 100 else console.count(value)
 
 
 def _newest_pairs(ranked: list[Event]) -> list[Event]:
     """A validation's best and worst are kept or left out together."""
-    turns = itertools.groupby(ranked, lambda event: (event.step, event.abandoned))
-    pairs = thinning.spread([list(events)[-2:] for _, events in turns], MOST_SAMPLES // 2)
+    by_step = itertools.groupby(ranked, lambda event: (event.step, event.abandoned))
+    pairs = charts.spread([list(events)[-2:] for _, events in by_step], MAX_SAMPLES // 2)
     return [event for pair in pairs[::-1] for event in pair]
 
 
 def _ranked(event: Event) -> RankedSample:
     def text(key: str) -> str:
-        return _shortened(_spelled(event.details.get(key, "")))
+        return _truncated(_as_text(event.details.get(key, "")))
 
     texts = {key: text(key) for key in SAMPLE_TEXTS if key in event.details}
     score = _number(event.details.get("score"))
@@ -166,26 +186,26 @@ def _is_notable(event: Event) -> bool:
 
 
 def _label(event: Event) -> str:
-    label = {"start": "resume", "checkpoint": "unhealthy checkpoint"}.get(event.kind, event.kind)
+    names = [event.kind]
     if event.kind == "skip" and "reason" in event.details:
-        label = f"skip: {event.details['reason']}"
-    return label.replace("non_finite", "non-finite").replace("_", " ")
+        names.append(str(event.details["reason"]))
+    return ": ".join(translated(LABELS.get(name, name.replace("_", " "))) for name in names)
 
 
-def _chosen(events: list[Event]) -> list[Event]:
-    """The rarest kinds first, so that a thousand overflows never crowd out one rollback."""
-    places: dict[str, list[int]] = {}
-    for place, event in enumerate(events):
-        places.setdefault(_label(event), []).append(place)
+def _select_events(events: list[Event]) -> list[Event]:
+    """Keeps the rarest kinds first, so that a thousand overflows never crowd out one rollback."""
+    indices_by_label: dict[str, list[int]] = {}
+    for index, event in enumerate(events):
+        indices_by_label.setdefault(_label(event), []).append(index)
     kept: list[int] = []
-    for done, alike in enumerate(sorted(places.values(), key=len)):
-        kept += thinning.spread(alike, (MOST_EVENTS - len(kept)) // (len(places) - done))
-    return [events[place] for place in sorted(kept)]
+    for done, indices in enumerate(sorted(indices_by_label.values(), key=len)):
+        kept += charts.spread(indices, (MAX_EVENTS - len(kept)) // (len(indices_by_label) - done))
+    return [events[index] for index in sorted(kept)]
 
 
 def _row(event: Event) -> EventRow:
     details = {
-        key.replace("_", " "): _shortened(_spelled(value))
+        key.replace("_", " "): _truncated(_as_text(value))
         for key, value in event.details.items()
         if key not in ("time", "reason", "healthy", "uniform_loss", "unigram_entropy")
     }
@@ -193,12 +213,14 @@ def _row(event: Event) -> EventRow:
     return EventRow(event.step, event.kind, _label(event), explanation, details, event.abandoned)
 
 
-def _spelled(value: object) -> str:
+def _as_text(value: object) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_spelled, value))
+        return ", ".join(map(_as_text, value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _shortened(text: str) -> str:
-    beyond = len(text) - MOST_CHARACTERS
-    return text if beyond <= 0 else f"{text[:MOST_CHARACTERS]}… ({beyond:,} more characters)"
+def _truncated(text: str) -> str:
+    excess = len(text) - MAX_CHARACTERS
+    if excess <= 0:
+        return text
+    return tr("{text}… ({count:,} more characters)", text=text[:MAX_CHARACTERS], count=excess)

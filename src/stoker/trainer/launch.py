@@ -1,170 +1,198 @@
-"""From a user's settings to a finished run. Every check comes before the folder is written to."""
+"""From a user's settings to a finished run: set up, build, train, and restart after a failure."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from stoker import console, files
-from stoker.checkpoint.checkpoints import Checkpoint, Checkpoints, no_single_process_warning
-from stoker.config.recipe import complete_shape
+from stoker import console
 from stoker.config.settings import Settings
-from stoker.console import tr
+from stoker.data.batches import Collator
+from stoker.data.run_data import RunData
 from stoker.device import choose_compute, release_memory, restoring_random_state
-from stoker.distributed.launcher import launched_rank
-from stoker.distributed.mesh import require_layout_fits
+from stoker.distributed.parallelism import Parallelism
 from stoker.distributed.world import World, join_world
-from stoker.errors import StokerError
-from stoker.model.fast_path import require_usable_switches
-from stoker.objectives.objective import RunData
+from stoker.environment import launched_rank
+from stoker.errors import RewardError, RewardInterrupted, StokerError, Stopped
+from stoker.i18n import Message, tr
+from stoker.integrations.trackers.trackers import Trackers
+from stoker.kernels.switch import reference_kernels
+from stoker.objectives import OBJECTIVES
+from stoker.objectives.objective import Objective
 from stoker.outputs import inputs_of
-from stoker.planner import memory
-from stoker.planner.fit import check_machine
-from stoker.planner.memory import Machine
-from stoker.trainer import origin
-from stoker.trainer.announcement import announce
-from stoker.trainer.attempt import Attempt
-from stoker.trainer.benchmarks import check_benchmarks, read_benchmarks
-from stoker.trainer.draft import new_draft, parameter_names, require_one_length, resumed_draft
-from stoker.trainer.kept_rows import keeping_rows
-from stoker.trainer.pins import pin
-from stoker.trainer.resolve import resolve
-from stoker.trainer.reward_code import (
-    require_named_rewards,
-    restart_best_if_changed,
-    reward_fingerprint,
-)
-from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.unlearned_tokens import with_rows_to_learn
-
-
-class FromPython(NamedTuple):
-    """What a caller has passed that settings cannot hold."""
-
-    rows: Mapping[str, Iterable[str]]  # JSON lines, by the setting that they were given as
-    rewards: Sequence[Callable[..., Any]]
+from stoker.recipe.lengths import fill_shape
+from stoker.runs import LOG_VERSION
+from stoker.runs.checkpoints import Checkpoint, Checkpoints, no_single_process_warning
+from stoker.runs.folder import RunFolder, saving_in_memory_rows
+from stoker.runs.log_writer import RunLog
+from stoker.trainer.draft import new_draft, parameter_names, resumed_draft
+from stoker.trainer.fallback import fall_back
+from stoker.trainer.live_diagnosis import LiveDiagnosis
+from stoker.trainer.loop import Trainer
+from stoker.trainer.progress import RunProgress
+from stoker.trainer.setup import PythonInputs, limit_reached, set_up_run
+from stoker.trainer.signals import StopRequest
+from stoker.trainer.startup_check import check_fast_path
+from stoker.trainer.state import TrainState
+from stoker.trainer.summary import announce, say_how_it_ended
 
 
 def launch(
-    given: Mapping[str, Any], passed: FromPython, out: Path, on_end: Callable[[], None]
+    user_settings: Mapping[str, Any],
+    python_inputs: PythonInputs,
+    out: Path,
+    on_end: Callable[[], None],
 ) -> int:
     """Start or resume the run in `out`. Returns the signal that stopped it early, or 0.
 
     Rank 0 calls `on_end` after the last step taken, however the run ends.
     """
     run = RunFolder(out)
-    if given.get("monitor.print_struct"):
-        _print_parameter_names(given, run)
+    if user_settings.get("monitor.print_struct"):
+        _print_parameter_names(user_settings, run)
         return 0
-    parallel = (run.settings() if run.has_begun() else Settings()).changed(given).parallel
-    with join_world(parallel) as world, contextlib.ExitStack() as held:
-        world.from_leader(lambda: held.enter_context(run.claimed(inputs_of(given))))
-        opened: list[RunData] = []  # by the leader alone
+    parallel = (run.settings() if run.has_begun() else Settings()).changed(user_settings).parallel
+    with join_world(parallel) as world, contextlib.ExitStack() as stack:
+        world.run_on_rank0(lambda: stack.enter_context(run.locked(inputs_of(user_settings))))
+        opened_data: list[RunData] = []  # filled only on rank 0: too large to broadcast
 
         def set_up() -> tuple[Settings, Checkpoint | None]:
-            with keeping_rows(run, passed.rows) as paths:
-                return _set_up({**given, **paths}, passed, run, world, opened.append)
+            with saving_in_memory_rows(run, python_inputs.rows) as paths:
+                return set_up_run(
+                    {**user_settings, **paths}, python_inputs, run, world, opened_data.append
+                )
 
         with world.without_timeout():
-            settings, latest = world.from_leader(set_up)
-        if latest and (limit := _limit_reached(settings, latest)):
+            settings, latest = world.run_on_rank0(set_up)
+        if latest and (limit := limit_reached(settings, latest)):
             console.say(
                 tr(
-                    f"{out} has finished its {latest.step:,} steps. Raise --{limit} to go on.",
-                    f"{out} 已完成 {latest.step:,} 步。要继续训练，请调大 --{limit}。",
+                    "{out} has finished its {step:,} steps. Raise --{limit} to go on.",
+                    out=out,
+                    step=latest.step,
+                    limit=limit,
                 )
             )
-            if world.is_leader and not (out / "report.html").exists():
+            if world.is_rank0 and not run.report.exists():
                 on_end()
             return 0
         if not run.exists():
-            raise StokerError(f"{out} cannot be seen here. All nodes must share the run's folder.")
+            raise StokerError(
+                "{out} cannot be seen here. All nodes must share the run's folder.", out=out
+            )
 
-        # The leader has already shown the notes about the data. A rank may have to tokenise it.
+        # Rank 0 has already shown the notes about the data. Another rank may have to tokenise it.
         with console.muted(), world.without_timeout():
-            data = opened[0] if opened else resumed_draft(settings, run).open_data(run)
-            world.total(0)
+            data = opened_data[0] if opened_data else resumed_draft(settings, run).open_data(run)
+            world.all_reduce_sum(0)  # It serves as a barrier.
         run.require_same_data(data)
-        attempt = Attempt(settings, data, run, world)
-        announce(settings, attempt.objective.describe(), attempt.layout)
-        held.enter_context(restoring_random_state(attempt.layout.compute.device))
-        held.enter_context(no_single_process_warning())
-        on_start = functools.cache(lambda: held.callback(on_end) if world.is_leader else None)
+        parallelism, objective = _build_objective(settings, data, world)
+        announce(settings, objective.describe(), parallelism)
+        stack.enter_context(restoring_random_state(parallelism.compute.device))
+        stack.enter_context(no_single_process_warning())
+        # Cached, so that `on_end` is registered only once, however often the loop below restarts.
+        on_start = functools.cache(lambda: stack.callback(on_end) if world.is_rank0 else None)
+        state = None
         while True:
             try:
-                with attempt.layout.entered():
-                    return attempt.train(latest, on_start)
+                with parallelism.pipeline_scope():
+                    state = _restored_state(settings, objective, parallelism, run, latest)
+                    if settings.train.fast_path:
+                        check_fast_path(state)
+                    if latest:
+                        console.say(tr("Resuming after step {step:,}.", step=state.step))
+                    on_start()
+                    return _train(state, data)
             except Exception as error:
-                settings = attempt.fall_back(error)
-            latest = world.from_leader(Checkpoints(run.checkpoints).latest)
-            attempt = Attempt(settings, data, run, world)
+                settings = fall_back(error, settings, parallelism, state)
+            state, latest = None, world.run_on_rank0(Checkpoints(run.checkpoints).latest)
+            parallelism, objective = _build_objective(settings, data, world)
             release_memory()
 
 
-def _set_up(
-    given: Mapping[str, Any],
-    passed: FromPython,
-    run: RunFolder,
-    world: World,
-    on_data: Callable[[RunData], None],
-) -> tuple[Settings, Checkpoint | None]:
-    """What the leader does alone: check everything, prepare the data, and write the folder."""
-    require_one_length(given)
-    if resuming := run.has_begun():
-        require_named_rewards(given, run)
-    draft = resumed_draft(run.resumed_settings(given), run) if resuming else new_draft(given)
-    require_layout_fits(complete_shape(draft.settings, None), world.size)
-    compute = choose_compute(draft.settings.train, training=True)
-    machine = Machine.of(compute, world.size)
-    benchmarks = read_benchmarks(draft.settings, run)  # A mistake must not wait for tokenising.
-    on_data(data := draft.open_data(run))
-    settings = draft.settings
-    if draft.origin:
-        settings = with_rows_to_learn(settings, draft.origin, data, given)
-    settings = resolve(settings, data.facts(), machine)
-    if settings.eval.patience and not (settings.eval.tokens and data.facts().validation_tokens):
-        raise StokerError(
-            "eval.patience stops by the validation loss, and this run has none. "
-            "Give --data.eval_path, and an eval.tokens above 0."
-        )
-    if resuming:
-        run.require_same_run(settings, data)
-        origin.follow_move(run, settings)
-
-    checkpoints = Checkpoints(run.checkpoints)
-    latest = checkpoints.latest()
-    rewards = settings.grpo.reward if settings.train.objective == "grpo" else None
-    fingerprint = reward_fingerprint(rewards, passed.rewards) if rewards else None
-    if fingerprint and resuming and not (latest and latest.step >= settings.train.steps):
-        restart_best_if_changed(run, fingerprint)
-    if latest and _limit_reached(settings, latest):
-        checkpoints.prune(settings.checkpoint.keep, latest.step)  # A crash may have cut it short.
-        return settings, latest
-    check_benchmarks(benchmarks, settings, data)
-    require_usable_switches(settings, compute)
-    check_machine(settings, machine)
-    needed = memory.disk_bytes(
-        settings, machine, latest.step if latest else 0, len(checkpoints.all())
+def _build_objective(
+    settings: Settings, data: RunData, world: World
+) -> tuple[Parallelism, Objective]:
+    objective_class = OBJECTIVES[settings.train.objective]
+    with console.muted():  # `set_up_run` has already shown the notes about the device.
+        compute = choose_compute(settings.train, training=True)
+    model_settings = settings if objective_class.uses_dropout else settings.without_dropout()
+    parallelism = Parallelism(model_settings, compute, world)
+    collator = Collator.for_run(
+        settings, data.tokenizer, compute, parallelism.dp_rank, parallelism.dp_size
     )
-    files.require_space(checkpoints.folder, needed, "checkpoints", "lower --checkpoint.keep")
-    if not resuming:
-        run.create(settings, data, pin(draft.origin) if draft.origin else None)
-        if fingerprint:
-            run.amend(reward_fingerprint=fingerprint)
-    run.write_settings(settings)
-    return settings, latest
+    return parallelism, objective_class(settings, data, collator)
 
 
-def _limit_reached(settings: Settings, latest: Checkpoint) -> str | None:
-    """The setting that has ended the run, if one has."""
-    if latest.step >= settings.train.steps:
-        return "train.steps"
-    since_best = latest.state()["validation"].get("since_best", 0)
-    return "eval.patience" if 0 < settings.eval.patience <= since_best else None
+def _restored_state(
+    settings: Settings,
+    objective: Objective,
+    parallelism: Parallelism,
+    run: RunFolder,
+    checkpoint: Checkpoint | None,
+) -> TrainState:
+    state = TrainState(settings, objective, parallelism, run)
+    state.restore(checkpoint)
+    state.started_at = state.step
+    return state
 
 
-def _print_parameter_names(given: Mapping[str, Any], run: RunFolder) -> None:
-    settings = run.settings() if run.has_begun() else new_draft(given, needs_data=False).settings
+def _train(state: TrainState, data: RunData) -> int:
+    """Opens the logs and runs the loop. Returns the signal that stopped it early, or 0."""
+    settings, world, folder = state.settings, state.world, state.run.path
+    with contextlib.ExitStack() as stack:
+        if not settings.train.fast_path:
+            stack.enter_context(reference_kernels())
+        trackers = None
+        if settings.log.trackers and world.is_rank0:
+            trackers = stack.enter_context(contextlib.closing(Trackers(settings, folder)))
+        stack.callback(state.close)
+        log = stack.enter_context(contextlib.closing(RunLog(folder, state.step, trackers)))
+        trainer, baselines = Trainer(state, log), state.objective.baselines()
+        stop = stack.enter_context(StopRequest())
+        progress = stack.enter_context(RunProgress(settings, state.objective))
+        stores = [str(store.prefix) for store in data.stores]
+        log.event(
+            state.step, "start", version=LOG_VERSION, ranks=world.size, stores=stores, **baselines
+        )
+        try:
+            stopped_by = trainer.run(progress, LiveDiagnosis(folder, log, baselines), stop)
+        except RewardError as error:
+            stopped_by = _save_after_failed_reward(trainer, error, stop)
+        except Exception:
+            # In one process an async save can still finish. With more it could deadlock.
+            if world.size == 1:
+                state.saver.wait()
+            raise
+        else:
+            say_how_it_ended(state, log, stopped_by)
+        if stopped_by and world.is_rank0:
+            world.final_status.record(Stopped(stopped_by).status)
+        return stopped_by
+
+
+def _save_after_failed_reward(trainer: Trainer, error: RewardError, stop: StopRequest) -> int:
+    """Raises, unless a signal interrupted the reward. Then it returns that signal."""
+    state, world, message = trainer.state, trainer.state.world, error.message
+    state.saver.wait()
+    trainer.log.event(state.step, "give_up", explanation=message)
+    if state.step:
+        if not world.run_on_rank0(state.saver.checkpoints.path_of(state.step).exists):
+            state.save(trainer.log, None, trainer.monitor.health(None), in_background=False)
+        message += "\n" + Message(
+            "Step {step:,} is saved. Fix the reward, and the same command resumes.", step=state.step
+        )
+    if not isinstance(error, RewardInterrupted):
+        world.fail(RewardError(message))
+    if world.is_rank0:
+        console.error(message)
+    return int(world.all_reduce_max(stop.signal)[0])
+
+
+def _print_parameter_names(user_settings: Mapping[str, Any], run: RunFolder) -> None:
+    settings = (
+        run.settings() if run.has_begun() else new_draft(user_settings, needs_data=False).settings
+    )
     if launched_rank() == 0:
-        console.say("\n".join(parameter_names(complete_shape(settings, None))))
+        console.say("\n".join(parameter_names(fill_shape(settings, None))))

@@ -1,168 +1,207 @@
-"""The training loop, for every objective and every parallel layout."""
+"""The training loop, for every objective and every model. `train_step` is one whole step.
 
+The guard (`monitor/guard.py`) skips a step whose loss or gradient norm is not finite, or spikes.
+"""
+
+import functools
 import math
 import time
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stoker import torch_compat
-from stoker.config.settings import Settings
 from stoker.data.batches import Batch, MicroBatch
 from stoker.data.shuffle import derive_seed
-from stoker.device import seed_device, start_reading
-from stoker.distributed.dtensor import local
-from stoker.distributed.layout import Layout
+from stoker.device import Fp16Overflow, copy_to_cpu_async, seed_device
+from stoker.dtensor import local
 from stoker.errors import RewardError
-from stoker.model.overflow import Fp16Overflow
 from stoker.monitor.guard import Verdict
-from stoker.monitor.writers import RunLog
-from stoker.objectives.objective import Objective
-from stoker.optim.schedules import rate_factor
-from stoker.trainer.checkup import Checkup
+from stoker.optim.schedules import lr_factor
+from stoker.runs.log_writer import RunLog
+from stoker.trainer.live_diagnosis import LiveDiagnosis
 from stoker.trainer.monitoring import TrainerMonitor
 from stoker.trainer.progress import RunProgress
 from stoker.trainer.rollback import roll_back
 from stoker.trainer.signals import StopRequest
-from stoker.trainer.state import RunState
+from stoker.trainer.state import TrainState
 
 
-@dataclass
 class Trainer:
-    settings: Settings
-    layout: Layout
-    objective: Objective
-    state: RunState
-    monitor: TrainerMonitor
-    log: RunLog
+    def __init__(self, state: TrainState, log: RunLog) -> None:
+        self.state, self.log, self.monitor = state, log, TrainerMonitor(state)
+        self.settings, self.model = state.settings, state.model
+        self.objective, self.parallelism = state.objective, state.parallelism
 
-    def run(self, progress: RunProgress, checkup: Checkup, stop: StopRequest) -> int:
-        """Returns the signal that ended the run early, or 0."""
+    def train_step(self, batch: Batch) -> tuple[dict[str, float], Verdict]:
+        """Returns the step's line of `metrics.jsonl`, and the guard's verdict on the step."""
+        state, model, parallelism = self.state, self.model, self.parallelism
+        micro_batches, denominator = self._start_step(batch)
+        forward = functools.partial(self._forward, denominator=denominator)
+        metrics: dict[str, Any] = defaultdict(float)
+
+        # Forward and backward, accumulating the gradients of all micro-batches.
+        with self.monitor.observing(), parallelism.gradient_sync(model) as start_sync:
+            if parallelism.pipeline:  # PyTorch's pipelining calls `backward()` itself.
+                metrics = parallelism.pipeline.forward_backward(micro_batches, forward)
+            else:
+                for number, micro_batch in enumerate(micro_batches, 1):
+                    if number == len(micro_batches):
+                        start_sync()  # The all-reduce overlaps the last backward pass.
+                    loss, micro_metrics = forward(micro_batch)
+                    loss.backward()
+                    for name, value in micro_metrics.items():
+                        metrics[name] += value
+            self.monitor.end_compute()
+        metrics |= state.auxiliary_loss.end_step()
+        loss_scale = state.loss_scaler.value
+        reduced = parallelism.grad_norm_and_sums(model, loss_scale, list(metrics.values()))
+        wait_for_copy = copy_to_cpu_async(reduced)  # The copy to the host runs beside the update.
+        self.monitor.recorder.before_update(loss_scale, will_update=True)
+
+        # Guard, clip and update. `skip` stays on the device, so nothing here waits for the GPU.
+        grad_norm, mean_loss = reduced[:2]  # The loss is the first metric.
+        skip = state.guard.will_skip(mean_loss, grad_norm, state.loss_scaler.overflow_is_expected)
+        self._clip_gradients(grad_norm, loss_scale, skip)
+        steps = self.settings.train.steps
+        lr_scale = lr_factor(self.settings.schedule, state.step, steps, state.updates)
+        state.optimizers.step(state.step, lr_scale, skip)
+
+        on_host = dict(zip(["grad_norm", *metrics], wait_for_copy(), strict=True))
+        return self._end_step(batch, on_host, self.settings.optim.lr * lr_scale)
+
+    def run(self, progress: RunProgress, diagnosis: LiveDiagnosis, stop: StopRequest) -> int:
+        """Trains to the last step. Returns the signal that ended the run early, or 0."""
         settings, state, log = self.settings, self.state, self.log
         if state.step == 0 and settings.model.init_from:
-            state.validation.before_tuning(state.model, log)
+            state.validation.before_tuning(self.model, log)
         if state.validation.first_loss is not None:
-            checkup.baselines["val_loss_before_tuning"] = state.validation.first_loss
-        clock, tokens_since_clock = time.perf_counter(), 0
+            diagnosis.baselines["val_loss_before_tuning"] = state.validation.first_loss
+        last_log_time, tokens_since_log = time.perf_counter(), 0
         while True:
-            self.monitor.begin_step()
-            batch = self._next_batch()
-            row, verdict = self.train_step(batch)
-            step, tokens_since_clock = state.step, tokens_since_clock + batch.tokens
-            last = step == settings.train.steps
+            batch = self.next_batch()
+            step_metrics, verdict = self.train_step(batch)
+            step, tokens_since_log = state.step, tokens_since_log + batch.tokens
+            is_last = step == settings.train.steps
 
-            if step == 1 or last or step % settings.log.every == 0:
+            if step == 1 or is_last or step % settings.log.every == 0:
                 now = time.perf_counter()
-                row["tokens_per_s"] = tokens_since_clock / (now - clock)
-                clock, tokens_since_clock = now, 0
-                log.metrics(step, row)
-                progress.step(step, row, state.skipped)
+                step_metrics["tokens_per_s"] = tokens_since_log / (now - last_log_time)
+                last_log_time, tokens_since_log = now, 0
+                log.metrics(step, step_metrics)
+                progress.step(step, step_metrics, state.skipped)
 
             if not verdict.skip:
-                checkup.after_update(step, row)
-            if trouble := self.monitor.end_step(verdict, log):
-                roll_back(state, trouble, log)
-                checkup.rewind(state.step)
+                diagnosis.after_update(step, step_metrics)
+            if rollback_reason := self.monitor.end_step(verdict, log):
+                roll_back(state, rollback_reason, log)
+                diagnosis.rewind(state.step)
                 continue
 
             val_loss, is_best = None, False
-            if last or step % settings.eval.every == 0:
-                self.objective.follow(step, state.tokens)
-                val_loss, is_best = state.validation.run(state.model, step, log, progress)
-                checkup.after_validation(step, val_loss)
-                last = last or state.validation.is_out_of_patience
-            if last:
-                state.validation.run_test(state.model, step, log)
+            if is_last or step % settings.eval.every == 0:
+                self.objective.set_progress(step, state.tokens)
+                val_loss, is_best = state.validation.run(self.model, step, log, progress)
+                diagnosis.after_validation(step, val_loss)
+                is_last = is_last or state.validation.should_early_stop
+            if is_last:
+                state.validation.run_test(self.model, step, log)
 
-            signal, save_failed = self.layout.world.highest(stop.signal, state.saver.has_failed)
-            ending = last or signal > 0
+            # The ranks must agree on whether to stop, and on whether a background save failed.
+            world = self.parallelism.world
+            signal, save_failed = world.all_reduce_max(stop.signal, state.saver.has_failed)
+            is_ending = is_last or signal > 0
             if save_failed:
-                state.saver.wait()
-            if ending or is_best or step % settings.checkpoint.every == 0:
-                state.save(log, val_loss, self.monitor.health(val_loss), in_background=not ending)
-            if ending:
-                return 0 if last else int(signal)
+                state.saver.wait()  # It raises the save's error.
+            if is_ending or is_best or step % settings.checkpoint.every == 0:
+                health = self.monitor.health(val_loss)
+                state.save(log, val_loss, health, in_background=not is_ending)
+            if is_ending:
+                return 0 if is_last else int(signal)
 
-    def _next_batch(self) -> Batch:
+    def next_batch(self) -> Batch:
         batches = self.state.batches
-        self.monitor.batch_arrived(batch := next(batches))
-        self.objective.follow(self.state.step, self.state.tokens)
+        self.monitor.begin_step()
+        batch = next(batches)
+        self.monitor.batch_arrived(batch)
+        self.objective.set_progress(self.state.step, self.state.tokens)
         try:
-            return self.objective.roll_out(batch, self.state.model, self.layout)
+            return self.objective.prepare_batch(batch, self.model, self.parallelism)
         except RewardError:
-            batches.seek(batches.cursor - 1)  # The run saves, and resumes with this batch.
+            batches.seek(batches.cursor - 1)  # `launch` saves, and a resume retries this batch.
             raise
 
-    def train_step(self, batch: Batch) -> tuple[dict[str, float], Verdict]:
-        """Returns the step's row of metrics, and what the guard made of it."""
-        state, optim, scaler = self.state, self.settings.optim, self.state.loss_scaler
-        state.step, state.tokens = state.step + 1, state.tokens + batch.tokens
-        with self.monitor.observing_passes():
-            own_metrics = self._accumulate_gradients(batch)
-        gradients = [p.grad for p in state.model.parameters() if p.grad is not None]
-        totals = self.layout.norm_and_sums(state.model, scaler.value, list(own_metrics.values()))
-        read_totals = start_reading(totals)
-        self.monitor.recorder.before_update(scaler.value, will_update=True)
+    def _start_step(self, batch: Batch) -> tuple[list[MicroBatch], float]:
+        """Counts the step and readies the model. Returns the micro-batches and the denominator.
 
-        # `skip` stays on the device, so the update is queued without a GPU sync.
-        grad_norm, loss = totals[:2]
-        skip = state.guard.will_skip(loss, grad_norm, scaler.overflow_is_expected)
-        clipping = (optim.clip / grad_norm).nan_to_num(1.0).clamp(max=1.0) if optim.clip else 1.0
-        gradient_factor = torch.where(skip, 1.0, clipping / scaler.value)
-        torch_compat.foreach_mul_([local(each) for each in gradients], gradient_factor)
-        steps = self.settings.train.steps
-        factor = rate_factor(self.settings.schedule, state.step, steps, state.updates)
-        state.optimizers.step(state.step, factor, skip)
-
-        read = dict(zip(["grad_norm", *own_metrics], read_totals(), strict=True))
-        row = {"tokens": state.tokens, "loss": read["loss"], "lr": optim.lr * factor, **read}
-        row |= batch.metrics
-        # A lower loss scale can cure an overflow in the backward pass, but not in the forward pass.
-        unscalable = row["loss"] if scaler.overflow_is_expected else row["loss"] + row["grad_norm"]
-        if self.layout.compute.may_widen and not math.isfinite(unscalable):
-            raise Fp16Overflow
-        verdict = self.monitor.judge(
-            row["loss"], row["grad_norm"], lambda: self._replay(batch), self.log
+        The loss's denominator is the step's target tokens on all ranks, or in DPO its pairs.
+        """
+        state, micro_batches = self.state, batch.micro_batches
+        state.step += 1
+        state.tokens += batch.tokens
+        weight, targets = self.parallelism.all_reduce_dp(
+            sum(map(self.objective.weight, micro_batches)),
+            sum(len(micro_batch.targets) for micro_batch in micro_batches),
         )
+        auxiliary_scale = state.loss_scaler.value / (targets or 1)
+        micro_batches = state.auxiliary_loss.start_step(micro_batches, auxiliary_scale)
+        self.monitor.start_compute()
+        self.model.train()
+        self._seed_dropout()
+        self.model.refresh_working_weights()
+        return micro_batches, weight or 1
+
+    def _seed_dropout(self) -> None:
+        """Dropout follows from the seed and the step, so a checkpoint needs no random state."""
+        seed = derive_seed(
+            self.settings.train.seed, self.state.step, *self.parallelism.dropout_seed_keys
+        )
+        seed_device(self.parallelism.compute.device, seed)
+
+    def _forward(
+        self, micro_batch: MicroBatch, denominator: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scaled loss to call `backward()` on, and the micro-batch's part of each metric."""
+        loss, metrics = self.objective.loss(self.model, self.parallelism.to_device(micro_batch))
+        self.monitor.add_local_loss(loss, self.objective.weight(micro_batch))
+        # Dividing by the whole step's denominator makes the result independent of how it is split.
+        loss = loss / denominator
+        means = {name: value.detach() / denominator for name, value in metrics.items()}
+        return loss * self.state.loss_scaler.value, {"loss": loss.detach(), **means}
+
+    def _clip_gradients(self, grad_norm: Tensor, loss_scale: float, skip: Tensor) -> None:
+        """Also undoes the loss scale. A skipped step's gradients stay, for the monitor to read."""
+        clip = self.settings.optim.clip
+        factor = (clip / grad_norm).nan_to_num(1.0).clamp(max=1.0) if clip else 1.0
+        gradients = [local(p.grad) for p in self.model.parameters() if p.grad is not None]
+        torch_compat.foreach_mul_(gradients, torch.where(skip, 1.0, factor / loss_scale))
+
+    def _end_step(
+        self, batch: Batch, metrics: Mapping[str, float], lr: float
+    ) -> tuple[dict[str, float], Verdict]:
+        """On the host: records what the guard has decided, and adapts the loss scale."""
+        state, scaler = self.state, self.state.loss_scaler
+        loss, grad_norm = metrics["loss"], metrics["grad_norm"]
+        step_metrics = {"tokens": state.tokens, "loss": loss, "lr": lr, **metrics, **batch.metrics}
+        # A lower loss scale can cure an overflow in the backward pass, but not in the forward pass.
+        is_finite = math.isfinite(loss if scaler.overflow_is_expected else loss + grad_norm)
+        if self.parallelism.compute.may_fall_back_to_fp32 and not is_finite:
+            raise Fp16Overflow
+        verdict = self.monitor.check_step(loss, grad_norm, lambda: self._replay(batch), self.log)
         state.updates += not verdict.skip
         if scaler.enabled:
-            row["loss_scale"] = scaler.value
+            step_metrics["loss_scale"] = scaler.value
         scaler.update(overflowed=verdict.skip == "overflow")
-        self.layout.zero_gradients(state.model)
-        return row, verdict
-
-    def _accumulate_gradients(self, batch: Batch) -> dict[str, Tensor]:
-        """Returns this rank's part of the step's mean loss, and of the objective's metrics."""
-        layout, objective, model = self.layout, self.objective, self.state.model
-        # Normalising by the global weight makes the result independent of the micro-batch split.
-        micro_batches, scale = batch.micro_batches, self.state.loss_scaler.value
-        own = sum(map(objective.weight, micro_batches)), sum(len(m.targets) for m in micro_batches)
-        global_weight, targets = (total or 1 for total in layout.total(*own))
-        micro_batches = self.state.balancing.start_step(micro_batches, scale / targets)
-
-        def loss_of(micro_batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
-            loss, metrics = objective.loss(model, layout.start_pass(micro_batch))
-            self.monitor.add_local_loss(loss, objective.weight(micro_batch))
-            means = {name: each / global_weight for name, each in {"loss": loss, **metrics}.items()}
-            return means["loss"] * scale, means
-
-        self.monitor.start_work()
-        self._start_passes()
-        layout.cast_weights()
-        means = layout.run_passes(model, micro_batches, loss_of, on_done=self.monitor.end_work)
-        return means | self.state.balancing.end_step()
-
-    def _start_passes(self) -> None:
-        self.state.model.train()
-        # Dropout follows from the seed and the step, so a checkpoint needs no random state.
-        seed = derive_seed(self.settings.train.seed, self.state.step, *self.layout.dropout_place)
-        seed_device(self.layout.compute.device, seed)
+        self.parallelism.zero_grad(self.model)
+        return step_metrics, verdict
 
     def _replay(self, batch: Batch) -> None:
-        """The forward passes again, for the monitor to find where a NaN began."""
-        layout, model = self.layout, self.state.model
-        self._start_passes()
-        with layout.evaluating(model):
+        """Repeats the forward passes, for the monitor to find where a NaN began."""
+        self.model.train()
+        self._seed_dropout()
+        with self.parallelism.evaluating(self.model):
             for micro_batch in batch.micro_batches:
-                self.objective.loss(model, micro_batch.to(layout.compute.device))
+                self.objective.loss(self.model, micro_batch.to(self.parallelism.compute.device))

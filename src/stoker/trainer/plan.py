@@ -1,29 +1,30 @@
-"""A run's size, memory and layout, by the settings that training would resolve."""
+"""`stoker plan`: a run's size, memory and layout, from the settings that training would use."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from rich.cells import set_cell_size
 
 from stoker import console
-from stoker.config.presets import active_parameter_count, parameter_count
-from stoker.config.recipe import DataFacts, complete_shape
-from stoker.config.settings import Settings
+from stoker.config.model_size import active_parameter_count, parameter_count
+from stoker.config.settings import PARALLEL_AXES, Settings
+from stoker.data.run_data import DataFacts
 from stoker.device import choose_compute
-from stoker.distributed.launcher import launched_ranks
-from stoker.distributed.mesh import SPLITS, require_layout_fits
+from stoker.distributed.mesh import require_layout_fits
+from stoker.environment import launched_ranks
 from stoker.errors import StokerError
+from stoker.i18n import tr, translated
 from stoker.objectives import OBJECTIVES
 from stoker.planner import memory
 from stoker.planner.fit import Fit, describe_fit, find_fit, fits
-from stoker.planner.gpus import GPUS, gpu_named
 from stoker.planner.memory import Machine
-from stoker.planner.speed import Cluster, estimate_speed, propose
+from stoker.planner.speed import GPUS, Cluster, estimate_speed, fastest_layout, gpu_named
+from stoker.recipe.lengths import fill_shape
 from stoker.trainer.draft import new_draft
-from stoker.trainer.resolve import resolve
 
-USUAL_GPU = "H100"
+DEFAULT_GPU = "H100"
 
 
 class Hardware(NamedTuple):
@@ -42,45 +43,52 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    given: Mapping[str, Any], devices: int | None, device_gb: float | None, hardware: Hardware
+    user_settings: Mapping[str, Any],
+    devices: int | None,
+    device_gb: float | None,
+    hardware: Hardware,
 ) -> Plan:
     """For `devices` GPUs of `device_gb` each, where given, and otherwise for this machine."""
     if hardware.gpu and device_gb is None:
         raise StokerError("--gpu needs --device_memory, since most come in more than one size.")
-    draft, tokenizer, _ = new_draft(given, needs_data=False)
-    if draft.train.epochs and not draft.data.path:
+    draft = new_draft(user_settings, needs_data=False)
+    settings = draft.settings
+    if settings.train.epochs and not settings.data.path:
         raise StokerError("train.epochs needs --data.path, to know how long an epoch is.")
     devices = devices or max(
         launched_ranks(),
         torch.cuda.device_count(),
-        math.prod(getattr(draft.parallel, name) for name in SPLITS),
+        math.prod(getattr(settings.parallel, name) for name in PARALLEL_AXES),
     )
     if device_gb is None:
-        machine = Machine.of(choose_compute(draft.train), devices)
+        machine = Machine.of(choose_compute(settings.train), devices)
     else:
-        value_bytes = 4 if draft.train.precision == "fp32" else 2
-        machine = Machine(devices, round(device_gb * 1e9), is_cpu=False, value_bytes=value_bytes)
-    require_layout_fits(complete_shape(draft, None), devices)
-    facts = OBJECTIVES[draft.train.objective].estimate_data(draft, tokenizer)
-    settings = resolve(draft, facts, machine)
+        bytes_per_value = 4 if settings.train.precision == "fp32" else 2
+        machine = Machine(
+            devices, round(device_gb * 1e9), is_cpu=False, bytes_per_value=bytes_per_value
+        )
+    require_layout_fits(fill_shape(settings, None), devices)
+    facts = OBJECTIVES[settings.train.objective].estimate_data(settings, draft.tokenizer)
+    settings = draft.resolved(facts, machine)
 
     train, parameters = settings.train, parameter_count(settings.model)
-    tokens = round(train.steps * facts.step_tokens(train.batch_size, train.seq_len))
+    tokens = round(train.steps * facts.tokens_per_step(train.batch_size, train.seq_len))
     grpo = settings.grpo
+    # GRPO trains on each prompt once for each of its answers, and in each iteration.
     repeats = grpo.group_size * grpo.iterations if train.objective == "grpo" else 1
-    needs = memory.estimate_memory(settings, machine, train.micro_batch_size)
+    memory_bytes = memory.estimate_memory(settings, machine, train.micro_batch_size)
     fit = find_fit(settings, machine)
     figures = {
         "parameters": parameters,
-        "trained_parameters": memory.trained_count(settings),
+        "trained_parameters": memory.trained_parameter_count(settings),
         "steps": train.steps,
         "tokens": tokens,
         "tokens_per_parameter": tokens / parameters,
         "passes": tokens / repeats / facts.training_tokens if facts.training_tokens else None,
         "devices": machine.devices,
         "device_memory": machine.memory,
-        "memory": needs._asdict() | {"total": sum(needs)},
-        "fits": fits(sum(needs), machine),
+        "memory": memory_bytes._asdict() | {"total": sum(memory_bytes)},
+        "fits": fits(sum(memory_bytes), machine),
         "disk": memory.disk_bytes(settings, machine),
         "layout": fit and fit._asdict(),
         "active_parameters": active_parameter_count(settings.model),
@@ -93,18 +101,22 @@ def make_plan(
 
 
 def _on_cluster(
-    settings: Settings, machine: Machine, hardware: Hardware, step_tokens: float
+    settings: Settings, machine: Machine, hardware: Hardware, tokens_per_step: float
 ) -> dict[str, Any]:
-    here = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
-    name = hardware.gpu or (here if gpu_named(here) else USUAL_GPU)
+    local_gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    name = hardware.gpu or (local_gpu if gpu_named(local_gpu) else DEFAULT_GPU)
     if (gpu := gpu_named(name)) is None:
+        # The keys of GPUS are regular expressions, so their syntax is stripped.
         known = ", ".join(GPUS).replace("|", ", ").replace("(RTX )?", "").replace("$", "")
-        raise StokerError(f"--gpu: there are no figures for {name!r}. Known are {known}.")
+        raise StokerError(
+            "--gpu: there are no figures for {name!r}. Known are {known}.", name=name, known=known
+        )
     cluster = Cluster(gpu, hardware.gpus_per_node, hardware.network_gbps / 8)
-    speed = estimate_speed(settings, machine, cluster, step_tokens)
+    speed = estimate_speed(settings, machine, cluster, tokens_per_step)
     figures: dict[str, Any] = {"estimates": {"gpu": name, **speed._asdict()}}
-    if found := propose(settings, machine, cluster, step_tokens):
-        figures["proposal"] = {"settings": found[0], **found[1]._asdict()}
+    if proposal := fastest_layout(settings, machine, cluster, tokens_per_step):
+        changes, proposed_speed = proposal
+        figures["proposal"] = {"settings": changes, **proposed_speed._asdict()}
     return figures
 
 
@@ -112,48 +124,69 @@ def show_plan(plan: Plan) -> None:
     figures, train = plan.figures, plan.settings.train
     parameters = f"{figures['parameters']:,}"
     if plan.settings.lora.rank:
-        parameters += f", frozen; {figures['trained_parameters']:,} in adapters"
+        parameters += tr(", frozen; {count:,} in adapters", count=figures["trained_parameters"])
     if plan.settings.model.experts:
-        parameters += f"; {figures['active_parameters']:,} active for each token"
-    passes = "unknown without --data.path"
-    if figures["passes"] is not None:
-        passes = f"{figures['passes']:.3g} over the corpus"
-        passes += ", judging by its size" if plan.facts.is_estimate else ""
-    at_most = "at most " if plan.facts.examples else ""
-    lines = {
-        "Parameters": parameters,
-        "Run": f"{train.steps:,} steps of {train.batch_size} x {at_most}{train.seq_len} tokens: "
-        f"{console.count(figures['tokens'])} tokens, "
-        f"{figures['tokens_per_parameter']:.3g} a parameter",
-        "Passes": passes,
-        "Disk": f"{console.size(figures['disk'])} of checkpoints at most",
-        "Memory": f"on each of {figures['devices']} device(s) of "
-        f"{console.size(figures['device_memory'])}, at micro-batch size {train.micro_batch_size}: "
-        + ("it fits" if figures["fits"] else "it does not fit"),
-    }
-    for label, line in lines.items():
-        console.say(f"{label:12}{line}")
-    for part, size in figures["memory"].items():
-        console.say(f"{'':12}{part:12}{console.size(size):>10}")
-    console.say(f"{'A layout':12}{describe_fit(plan.fit)}")
-    if estimates := figures["estimates"]:
-        traffic = ", ".join(f"{k} {console.size(v)}" for k, v in estimates["traffic"].items())
-        console.say(f"{'Estimate':12}on {estimates['gpu']}: {_describe_speed(estimates)}")
-        console.say(f"{'':12}a rank sends, each step: {traffic or 'nothing'}")
-    if proposal := figures["proposal"]:
-        usual = Settings().flat()
-        flags = (
-            f"--{name} {value}"
-            for name, value in proposal["settings"].items()
-            if value != usual[name]
-        )
-        console.say(f"{'Fastest':12}{' '.join(flags).lower()}")
-        console.say(f"{'':12}estimated: {_describe_speed(proposal)}")
-
-
-def _describe_speed(speed: Mapping[str, Any]) -> str:
-    bubble = f", {speed['bubble']:.0%} of it the pipeline's bubble" if speed["bubble"] else ""
-    return (
-        f"{speed['step_seconds']:.3g} s a step{bubble}; {console.count(speed['tokens_per_s'])} "
-        f"tokens/s; {speed['days']:.3g} days"
+        parameters += tr("; {count:,} active for each token", count=figures["active_parameters"])
+    _show(tr("Parameters"), parameters)
+    max_len = tr("at most {count}", count=train.seq_len)
+    run = tr(
+        "{steps:,} steps of {batch_size} x {seq_len} tokens: {tokens} tokens, {ratio:.3g} per "
+        "parameter",
+        steps=train.steps,
+        batch_size=train.batch_size,
+        seq_len=max_len if plan.facts.examples else train.seq_len,
+        tokens=console.count(figures["tokens"]),
+        ratio=figures["tokens_per_parameter"],
     )
+    _show(tr("Run"), run)
+    if figures["passes"] is None:
+        _show(tr("Epochs"), tr("unknown without --data.path"))
+    else:
+        estimated = tr(", judging by the data's size") if plan.facts.is_estimate else ""
+        _show(tr("Epochs"), f"{figures['passes']:.3g}{estimated}")
+    _show(tr("Disk"), tr("{size} of checkpoints at most", size=console.size(figures["disk"])))
+    _show_memory(plan)
+    if figures["estimates"]:
+        _show_speed(figures["estimates"], figures["proposal"])
+
+
+def _show_memory(plan: Plan) -> None:
+    figures = plan.figures
+    line = tr(
+        "on each of {devices} device(s) of {size}, at micro-batch size {micro_batch_size}: "
+        "{verdict}",
+        devices=figures["devices"],
+        size=console.size(figures["device_memory"]),
+        micro_batch_size=plan.settings.train.micro_batch_size,
+        verdict=tr("it fits") if figures["fits"] else tr("it does not fit"),
+    )
+    _show(tr("Memory"), line)
+    for part, size in figures["memory"].items():  # `part` is a --json key, so not translated.
+        _show("", f"{part:12}{console.size(size):>10}")
+    _show(tr("A layout"), translated(describe_fit(plan.fit)))
+
+
+def _show_speed(estimates: Mapping[str, Any], proposal: Mapping[str, Any] | None) -> None:
+    _show(tr("Estimate"), tr("on {gpu}: {speed}", gpu=estimates["gpu"], speed=_speed(estimates)))
+    traffic = [f"{kind} {console.size(size)}" for kind, size in estimates["traffic"].items()]
+    _show("", tr("a rank sends, each step: {traffic}", traffic=", ".join(traffic) or tr("nothing")))
+    if proposal:
+        defaults, changes = Settings().flat(), proposal["settings"].items()
+        flags = [f"--{name} {value}" for name, value in changes if value != defaults[name]]
+        _show(tr("Fastest"), " ".join(flags).lower())
+        _show("", tr("estimated: {speed}", speed=_speed(proposal)))
+
+
+def _speed(speed: Mapping[str, Any]) -> str:
+    bubble = tr(", {share:.0%} of it the pipeline's bubble", share=speed["bubble"])
+    return tr(
+        "{seconds:.3g} s a step{bubble}; {tokens} tokens/s; {days:.3g} days",
+        seconds=speed["step_seconds"],
+        bubble=bubble if speed["bubble"] else "",
+        tokens=console.count(speed["tokens_per_s"]),
+        days=speed["days"],
+    )
+
+
+def _show(label: str, text: str) -> None:
+    console.say(set_cell_size(label, 12) + text)

@@ -1,5 +1,6 @@
 """What the user sees of a run. It answers the question: is this loss normal?"""
 
+import contextlib
 import math
 import time
 from collections import deque
@@ -9,11 +10,11 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from stoker import console
 from stoker.config.settings import Settings
-from stoker.console import tr
+from stoker.i18n import tr
 from stoker.objectives.loss import Score
 from stoker.objectives.objective import Objective
 
-PLAIN_LINE_SECONDS = 10
+PLAIN_LINE_SECONDS = 10  # With no live bar, a line of progress is printed this often.
 
 
 class RunProgress:
@@ -29,71 +30,71 @@ class RunProgress:
 
     def __enter__(self) -> "RunProgress":
         if self._bar is not None:
-            label = tr("Taking the first step", "正在训练第一步")
-            self._task = self._bar.add_task(label, total=self.steps)
+            self._task = self._bar.add_task(tr("Taking the first step"), total=self.steps)
             self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._bar is not None:
-            try:
+            with contextlib.suppress(OSError):  # The terminal has hung up.
                 self._bar.stop()
-            except OSError:  # The terminal has hung up.
-                return
 
-    def step(self, step: int, row: Mapping[str, float], skipped: int) -> None:
-        self._speeds.append(row["tokens_per_s"])
-        speed = len(self._speeds) / sum(1 / each for each in self._speeds)
-        left = console.duration((self.steps - step) * row["tokens"] / step / speed)
-        bars = ""
+    def step(self, step: int, metrics: Mapping[str, float], skipped: int) -> None:
+        self._speeds.append(metrics["tokens_per_s"])
+        speed = len(self._speeds) / sum(1 / recent for recent in self._speeds)  # harmonic mean
+        left = console.duration((self.steps - step) * metrics["tokens"] / step / speed)
+        details = ""
         if self.unigram:
-            bars = tr(
-                f" (uniform {self.uniform:.2f}, unigram {self.unigram:.2f})",
-                f"（均匀猜测 {self.uniform:.2f}，unigram {self.unigram:.2f}）",
+            details = tr(
+                " (uniform {uniform:.2f}, unigram {unigram:.2f})",
+                uniform=self.uniform,
+                unigram=self.unigram,
             )
-        for name, label in self.objective.shown_metrics.items():
-            bars += f"  {label.translated()} {row[name]:.3g}"
+        for name, label in self.objective.progress_metrics.items():
+            details += f"  {label.translated()} {metrics[name]:.3g}"
         line = tr(
-            f"step {step:,}/{self.steps:,}  loss {row['loss']:.3f}{bars}  "
-            f"{speed:,.0f} tokens/s  {left} left",
-            f"第 {step:,}/{self.steps:,} 步  损失 {row['loss']:.3f}{bars}  "
-            f"{speed:,.0f} token/s  剩余 {left}",
+            "step {step:,}/{steps:,}  loss {loss:.3f}{details}  {speed:,.0f} tokens/s  {left} left",
+            step=step,
+            steps=self.steps,
+            loss=metrics["loss"],
+            details=details,
+            speed=speed,
+            left=left,
         )
         if skipped:
-            line += tr(f"  {skipped:,} skipped", f"  已跳过 {skipped:,} 步")
+            line += tr("  {skipped:,} skipped", skipped=skipped)
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=line)
         elif time.monotonic() - self._last_line >= PLAIN_LINE_SECONDS or step == self.steps:
             self._last_line = time.monotonic()
             console.say(line)
 
-    def validation(self, step: int, score: Score, sample: str | None, before: float | None) -> None:
-        line = self.objective.describe_score(score, before) or self._describe(score, before)
-        console.say(tr(f"step {step:,}  ", f"第 {step:,} 步  ") + line, style="bold")
+    def validation(
+        self, step: int, score: Score, sample: str | None, initial_loss: float | None
+    ) -> None:
+        line = self.objective.describe_score(score, initial_loss)
+        line = line or self._describe(score, initial_loss)
+        console.say(tr("step {step:,}  ", step=step) + line, style="bold")
         if sample is not None:
-            console.say(tr("  sample: ", "  生成样例：") + sample.replace("\n", "\\n"), style="dim")
+            console.say(tr("  sample: ") + sample.replace("\n", "\\n"), style="dim")
 
-    def _describe(self, score: Score, before: float | None) -> str:
-        line = tr("validation loss", "验证损失") + f" {score.loss:.3f}"
+    def _describe(self, score: Score, initial_loss: float | None) -> str:
+        line = tr("validation loss") + f" {score.loss:.3f}"
         if score.bpb is not None:
-            line += tr(f", {score.bpb:.3f} bits per byte", f"，每字节 {score.bpb:.3f} 比特")
-        return line + tr(": ", "：") + self._verdict(score.loss, before)
+            line += tr(", {bpb:.3f} bits per byte", bpb=score.bpb)
+        return line + tr(": ") + self._compare_with_baselines(score.loss, initial_loss)
 
-    def _verdict(self, loss: float, before: float | None) -> str:
-        if before is not None:
-            gap = abs(before - loss)
-            if loss < before:
-                return tr(f"{gap:.3f} below where it began", f"比微调前低 {gap:.3f}")
-            return tr(f"{gap:.3f} above where it began", f"比微调前高 {gap:.3f}")
+    def _compare_with_baselines(self, loss: float, initial_loss: float | None) -> str:
+        if initial_loss is not None:
+            gap = abs(initial_loss - loss)
+            if loss < initial_loss:
+                return tr("{gap:.3f} below where it began", gap=gap)
+            return tr("{gap:.3f} above where it began", gap=gap)
         if not loss < self.uniform:
-            return tr("no better than uniform guessing", "不比均匀猜测好")
+            return tr("no better than uniform guessing")
         if self.unigram is None:
-            gap = self.uniform - loss
-            return tr(f"{gap:.2f} below uniform guessing", f"比均匀猜测低 {gap:.2f}")
+            return tr("{gap:.2f} below uniform guessing", gap=self.uniform - loss)
         if loss >= self.unigram:
-            return tr("not yet better than token frequencies alone", "还不如只按 token 频率猜测")
+            return tr("not yet better than token frequencies alone")
         gap = self.unigram - loss
-        return tr(
-            f"{gap:.2f} below the unigram entropy, so it is using context",
-            f"比 unigram 熵低 {gap:.2f}，说明模型已在利用上下文",
-        )
+        return tr("{gap:.2f} below the unigram entropy, so it is using context", gap=gap)

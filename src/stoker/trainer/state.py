@@ -1,32 +1,32 @@
-"""Everything that a checkpoint holds."""
+"""The state of a run, which is everything that a checkpoint holds: see `_tensors` and `values`.
+
+There is no random state to save, since data order and dropout follow from the seed and the step.
+"""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from stoker.checkpoint.checkpoints import Checkpoint, Checkpoints, model_tensors
-from stoker.checkpoint.saving import Saver
-from stoker.config import recipe
 from stoker.config.settings import Settings
 from stoker.data.batches import BatchStream
-from stoker.distributed.layout import Layout
+from stoker.distributed.build_model import build_frozen_model, build_model
+from stoker.distributed.parallelism import Parallelism
 from stoker.errors import StokerError
-from stoker.model.balancing import Balancing
-from stoker.model.decoder import Decoder
-from stoker.model.initialise import initialise, initialise_adapters
+from stoker.models.base_model import find_base
+from stoker.models.causal_lm import CausalLM
+from stoker.models.loading import open_model
 from stoker.monitor.guard import Guard
-from stoker.monitor.writers import RunLog
-from stoker.objectives.objective import Objective, Start
+from stoker.objectives.objective import Objective, TrainingStart
 from stoker.optim.groups import Optimizers
 from stoker.optim.loss_scaler import LossScaler
-from stoker.trainer.benchmarks import open_benchmarks
-from stoker.trainer.origin import find_origin
-from stoker.trainer.run_folder import RunFolder
-from stoker.trainer.trained import open_trained
-from stoker.trainer.validation import Validation
+from stoker.recipe.learning_rate import has_unit_variance_embedding
+from stoker.runs.checkpoints import Checkpoint, Checkpoints, model_tensors
+from stoker.runs.folder import RunFolder
+from stoker.runs.log_writer import RunLog
+from stoker.runs.saving import Saver
+from stoker.trainer.validation import Validation, open_benchmarks
 
 
 class Stateful(Protocol):
@@ -35,59 +35,36 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-@dataclass
-class RunState:
-    settings: Settings
-    run: RunFolder
-    layout: Layout
-    objective: Objective
-    model: Decoder
-    optimizers: Optimizers
-    loss_scaler: LossScaler
-    batches: BatchStream
-    validation: Validation
-    guard: Guard
-    balancing: Balancing
-    saver: Saver
-    step: int = 0
-    tokens: int = 0
-    updates: int = 0  # steps that were not skipped
-    troubles: list[int] = field(default_factory=list)  # steps at which the run rolled back
+class TrainState:
+    """The weights and optimizer moments are uninitialised until `restore` is called."""
 
-    @classmethod
-    def build(
-        cls, settings: Settings, objective: Objective, layout: Layout, run: RunFolder
-    ) -> "RunState":
-        """Its tensors hold no values until `restore`."""
-        model, compute = layout.build_model(), layout.compute
-        checkpoints = Checkpoints(run.checkpoints)
-        return cls(
-            settings,
-            run,
-            layout,
-            objective,
-            model,
-            Optimizers(
-                model,
-                settings.optim,
-                settings.model.tied,
-                compute.muon_dtype,
-                settings.parallel.offload,
-            ),
-            LossScaler(settings.loss_scale, enabled=compute.precision == "fp16"),
-            BatchStream(objective.batch, settings.train.batch_size),
-            Validation(settings, objective, layout, open_benchmarks(settings, objective, run)),
-            Guard(settings.monitor, objective.batches_an_epoch()),
-            Balancing(
-                model,
-                settings.train.balance_weight or 0.0,
-                layout.shape.pipeline / layout.data_size,
-            ),
-            Saver(checkpoints, settings.checkpoint.keep, layout.world, layout.tensors_to_save),
+    def __init__(
+        self, settings: Settings, objective: Objective, parallelism: Parallelism, run: RunFolder
+    ) -> None:
+        self.settings, self.objective, self.run = settings, objective, run
+        self.parallelism, self.world = parallelism, parallelism.world
+        compute = parallelism.compute
+
+        self.model = build_model(parallelism)
+        self.optimizers = Optimizers(
+            self.model, settings.optim, compute.muon_dtype, settings.parallel.offload
         )
+        self.auxiliary_loss = self.model.auxiliary_loss(
+            settings.train.balance_weight or 0.0, parallelism.shape.pipeline / parallelism.dp_size
+        )
+        self.loss_scaler = LossScaler(settings.loss_scale, enabled=compute.precision == "fp16")
+        self.batches = BatchStream(objective.batch, settings.train.batch_size)
+        benchmarks = open_benchmarks(settings, objective, run)
+        self.validation = Validation(settings, objective, parallelism, benchmarks)
+        self.guard = Guard(settings.monitor, objective.batches_per_epoch())
+        self.step = self.tokens = 0
+        self.updates = 0  # steps that were not skipped
+        self.rollback_steps: list[int] = []  # where recent rollbacks began
 
-    def __post_init__(self) -> None:
-        self._at_start = self.values()
+        self.started_at = 0  # the step that this process resumed from
+        checkpoints, keep = Checkpoints(run.checkpoints), settings.checkpoint.keep
+        self.saver = Saver(checkpoints, keep, self.world, parallelism.tensors_to_save)
+        self._values_at_step_0 = self.values()
         self._frozen_copy = functools.cache(self._build_frozen_copy)
 
     def close(self) -> None:
@@ -108,14 +85,16 @@ class RunState:
         }
 
     def _tensors(self) -> dict[str, Tensor]:
+        """Trainable weights, the optimizers' moments, and a MoE's load on each expert."""
         moments = {f"optimizer.{name}": t for name, t in self.optimizers.state_dict().items()}
-        return model_tensors(self.model, trained=True) | moments | self.balancing.tensors()
+        weights = model_tensors(self.model, trainable=True)
+        return weights | moments | self.auxiliary_loss.state_dict()
 
     def values(self) -> dict[str, Any]:
-        """The state other than tensors."""
+        """The state other than tensors, for `state.json`. "troubles" is `rollback_steps`."""
         counts = {"step": self.step, "of_steps": self.settings.train.steps, "updates": self.updates}
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return {**counts, "tokens": self.tokens, "troubles": list(self.troubles), **parts}
+        return {**counts, "tokens": self.tokens, "troubles": list(self.rollback_steps), **parts}
 
     def save(
         self, log: RunLog, val_loss: float | None, health: dict[str, Any], in_background: bool
@@ -125,66 +104,69 @@ class RunState:
         self.saver.save(self._tensors(), values, on_saved, in_background)
 
     def restore(self, checkpoint: Checkpoint | None, cursor: int | None = None) -> None:
-        """With no checkpoint, resets to step 0. `cursor` is another place in the data to go on."""
-        values = self._at_start if checkpoint is None else checkpoint.state()
+        """With no checkpoint, resets to step 0. `cursor` moves the position in the data."""
+        values = self._values_at_step_0 if checkpoint is None else checkpoint.state()
         if cursor is not None:
             values = values | {"data": {"cursor": cursor}}
         if self.settings.lora.rank:
             self._restore_frozen_weights(self.model)
-        first_model = functools.cache(self._set_first_tensors)
-        self._let_objective_prepare(values, first_model)
+        # DPO needs the weights of step 0 for its reference, even when it resumes.
+        initial_model = functools.cache(self._reset_to_step_0)
+        self._let_objective_prepare(values, initial_model)
         if checkpoint is None:
-            first_model()
+            initial_model()
         else:
             checkpoint.load_into(self._tensors())
         self.step, self.tokens, self.updates = values["step"], values["tokens"], values["updates"]
-        self.troubles = list(values["troubles"])
+        self.rollback_steps = list(values["troubles"])
         for name, part in self._parts().items():
             part.load_state_dict(values.get(name, {}))
         if values["of_steps"] != self.settings.train.steps:
-            self.guard.forget()  # The rate rises again, and the loss with it.
+            self.guard.reset()  # A longer run raises the learning rate again, and so the loss.
 
     def _let_objective_prepare(
-        self, values: dict[str, Any], first_model: Callable[[], Decoder]
+        self, values: dict[str, Any], initial_model: Callable[[], CausalLM]
     ) -> None:
         train, cursor = self.settings.train, values["data"]["cursor"]
         end = cursor + train.steps - values["step"]
         upcoming = range(cursor * train.batch_size, end * train.batch_size)
-        start = Start(
-            self.layout, self.run.path, upcoming, first_model, self._frozen_copy, self.run.key()
+        self.objective.before_training(
+            TrainingStart(self.parallelism, self.run, upcoming, initial_model, self._frozen_copy)
         )
-        self.objective.before_training(start)
 
-    def _build_frozen_copy(self) -> Decoder:
-        self._restore_frozen_weights(model := self.layout.build_frozen_model())
+    def _build_frozen_copy(self) -> CausalLM:
+        model = build_frozen_model(self.parallelism)
+        self._restore_frozen_weights(model)
         return model
 
-    def _restore_frozen_weights(self, model: Decoder) -> None:
-        """They are saved once in the run, in case their source is later deleted."""
-        frozen, tensors = self.saver.checkpoints.frozen, model_tensors(model, trained=False)
-        if self.saver.world.from_leader(self.saver.checkpoints.has_frozen):
+    def _restore_frozen_weights(self, model: CausalLM) -> None:
+        """Frozen weights are saved once in the run, in case the base model is later deleted."""
+        frozen, tensors = self.saver.checkpoints.frozen, model_tensors(model, trainable=False)
+        if self.world.run_on_rank0(self.saver.checkpoints.has_frozen):
             if frozen.state().get("key") != self.run.key():
-                problem = f"{frozen.path} is another run's. Restore this run's own from a copy."
-                self.saver.world.fail(StokerError(problem))
+                self.world.fail(
+                    StokerError(
+                        "{path} is another run's. Restore this run's own from a copy.",
+                        path=frozen.path,
+                    )
+                )
             frozen.load_into(tensors)
         else:
-            self._load_origin(model)
+            self._load_base_weights(model)
             self.saver.write(frozen.path, tensors, {"key": self.run.key()})
 
-    def _load_origin(self, model: Decoder) -> None:
-        place = self.saver.world.from_leader(lambda: find_origin(self.run, self.settings))
-        if self.run.origin().get("revision"):  # Each node may have a hub cache of its own.
-            place = find_origin(self.run, self.settings)
-        open_trained(place).start(model, self.settings.tokenizer)
+    def _load_base_weights(self, model: CausalLM) -> None:
+        location = self.world.run_on_rank0(lambda: find_base(self.run, self.settings))
+        if self.run.base_record().get("revision"):  # Each node may have a hub cache of its own.
+            location = find_base(self.run, self.settings)
+        open_model(location).load_into(model, self.settings.tokenizer)
 
-    def _set_first_tensors(self) -> Decoder:
+    def _reset_to_step_0(self) -> CausalLM:
         settings = self.settings
-        for tensor in (self.optimizers.state_dict() | self.balancing.tensors()).values():
+        for tensor in (self.optimizers.state_dict() | self.auxiliary_loss.state_dict()).values():
             tensor.zero_()
-        if settings.lora.rank:
-            initialise_adapters(self.model, settings.train.seed)
-        elif settings.model.init_from:
-            self._load_origin(self.model)
+        if settings.model.init_from and not settings.lora.rank:
+            self._load_base_weights(self.model)
         else:
-            initialise(self.model, settings.train.seed, recipe.has_unit_embedding(settings))
+            self.model.init_weights(settings.train.seed, has_unit_variance_embedding(settings))
         return self.model

@@ -1,68 +1,88 @@
 """Periodic validation: the loss on held-out text, any benchmarks, and a generated sample."""
 
 import contextlib
+import glob
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stoker import console
-from stoker.config.settings import Settings
-from stoker.console import tr
-from stoker.distributed.layout import Layout
-from stoker.evaluation.multiple_choice import Benchmark
+from stoker.config.settings import DataSettings, Settings
+from stoker.data.account import describe_files, show_line
+from stoker.data.examples.questions import QuestionFile, read_questions, show_files
+from stoker.data.run_data import RunData
+from stoker.data.sources import find_tables
+from stoker.data.tokenizer.base import Tokenizer
+from stoker.distributed.parallelism import Parallelism
+from stoker.evaluation.likelihood import LikelihoodScorer
+from stoker.evaluation.multiple_choice import (
+    Benchmark,
+    BenchmarkOptions,
+    benchmark_names,
+    check_contamination,
+    format_with_stderr,
+)
+from stoker.i18n import tr
 from stoker.inference.generate import generate
 from stoker.inference.sampling import NonFiniteLogits, Sampling
-from stoker.model.decoder import Decoder
-from stoker.monitor.writers import RunLog
+from stoker.models.causal_lm import CausalLM
 from stoker.objectives.loss import Score
 from stoker.objectives.objective import Objective
-from stoker.trainer.benchmarks import score_benchmarks
+from stoker.runs.folder import RunFolder
+from stoker.runs.log_writer import RunLog
 from stoker.trainer.progress import RunProgress
+
+NamedFiles = dict[str, list[QuestionFile]]
 
 
 @dataclass
 class Validation:
     settings: Settings
     objective: Objective
-    layout: Layout
+    parallelism: Parallelism
     benchmarks: Sequence[Benchmark] = ()
     best_loss: float | None = None
-    since_best: int = 0  # validations
-    done: int = 0
-    first_loss: float | None = None  # of the pretrained model
+    since_best: int = 0  # validations since the best one
+    done: int = 0  # validations so far
+    first_loss: float | None = None  # of the base model, before tuning
 
-    def before_tuning(self, model: Decoder, log: RunLog) -> None:
-        if score := self.objective.validate(model, self.layout, "validation", 0):
+    def before_tuning(self, model: CausalLM, log: RunLog) -> None:
+        if score := self.objective.validate(model, self.parallelism, "validation", 0):
             self.first_loss = score.loss
-            log.event(0, "baseline", val_loss=score.loss, **_own_metrics(score))
-            line = tr("validation loss", "验证损失") + f" {score.loss:.3f}"
+            log.event(0, "baseline", val_loss=score.loss, **_val_metrics(score))
+            line = tr("validation loss") + f" {score.loss:.3f}"
             line = self.objective.describe_score(score, None) or line
-            console.say(tr("before tuning  ", "微调前  ") + line, style="bold")
-        if accuracies := self._score_benchmarks(model, tr("before tuning  ", "微调前  ")):
+            console.say(tr("before tuning  ") + line, style="bold")
+        if accuracies := self._score_benchmarks(model, tr("before tuning  ")):
             log.event(0, "benchmark_baseline", **accuracies)
 
-    def _score_benchmarks(self, model: Decoder, when: str) -> dict[str, float]:
-        accuracies, lines = score_benchmarks(self.benchmarks, model, self.objective, self.layout)
+    def _score_benchmarks(self, model: CausalLM, prefix: str) -> dict[str, float]:
+        accuracies, lines = score_benchmarks(
+            self.benchmarks, model, self.objective, self.parallelism
+        )
         for line in lines:
-            console.say(when + line, style="bold")
+            console.say(prefix + line, style="bold")
         return accuracies
 
     def run(
-        self, model: Decoder, step: int, log: RunLog, progress: RunProgress
+        self, model: CausalLM, step: int, log: RunLog, progress: RunProgress
     ) -> tuple[float | None, bool]:
         """The loss, if there is text to validate on, and whether it is the run's lowest."""
-        score = self.objective.validate(model, self.layout, "validation", self.done)
+        score = self.objective.validate(model, self.parallelism, "validation", self.done)
         for ranked in self.objective.ranked_samples():
             log.event(step, "ranked_sample", **ranked)
-        accuracies = self._score_benchmarks(model, tr(f"step {step:,}  ", f"第 {step:,} 步  "))
+        accuracies = self._score_benchmarks(model, tr("step {step:,}  ", step=step))
         if score is None:
             log.metrics(step, accuracies)
             return None, False
         self.done += 1
         losses = {"val_loss": score.loss, "val_bpb": score.bpb}
-        log.metrics(step, losses | _own_metrics(score) | accuracies)
+        log.metrics(step, losses | _val_metrics(score) | accuracies)
         sample = None
         if self.settings.log.sample_tokens and math.isfinite(score.loss):
             sample = self._sample(model, step)
@@ -75,28 +95,27 @@ class Validation:
         return score.loss, is_best
 
     @property
-    def is_out_of_patience(self) -> bool:
+    def should_early_stop(self) -> bool:
         return 0 < self.settings.eval.patience <= self.since_best
 
-    def run_test(self, model: Decoder, step: int, log: RunLog) -> None:
-        """On the third part of `data.split`, where there is one."""
-        if score := self.objective.validate(model, self.layout, "test", 0):
+    def run_test(self, model: CausalLM, step: int, log: RunLog) -> None:
+        """Scores the test set, which is the third part of `data.split`, if there is one."""
+        if score := self.objective.validate(model, self.parallelism, "test", 0):
             log.metrics(step, {"test_loss": score.loss, "test_bpb": score.bpb})
-            line = tr(f"step {step:,}  test loss", f"第 {step:,} 步  测试损失")
+            line = tr("step {step:,}  test loss", step=step)
             console.say(f"{line} {score.loss:.3f}", style="bold")
 
-    def _sample(self, model: Decoder, step: int) -> str:
-        layout, tokenizer = self.layout, self.objective.tokenizer
+    def _sample(self, model: CausalLM, step: int) -> str:
+        parallelism, tokenizer = self.parallelism, self.objective.tokenizer
         length = self.settings.log.sample_tokens
         text, prompt, stop_ids = self.objective.sample_prompt()
         # No stop tokens: a rank that finished early would hang the others' collectives.
-        made = generate(model, [prompt], length, Sampling(seed=step), (), tokenizer.vocab_size)
+        stream = generate(model, [prompt], length, Sampling(seed=step), (), tokenizer.vocab_size)
         tokens: list[int] = []
-        with layout.evaluating(model), contextlib.suppress(NonFiniteLogits):
-            tokens.extend(token for _, token in made)
-        return text + tokenizer.decode(
-            list(itertools.takewhile(lambda t: t not in stop_ids, tokens))
-        )
+        with parallelism.evaluating(model), contextlib.suppress(NonFiniteLogits):
+            tokens.extend(token for _, token in stream)
+        tokens = list(itertools.takewhile(lambda token: token not in stop_ids, tokens))
+        return text + tokenizer.decode(tokens)
 
     def state_dict(self) -> dict[str, Any]:
         names = "best_loss", "since_best", "done", "first_loss"
@@ -107,5 +126,88 @@ class Validation:
         self.first_loss, self.since_best = state["first_loss"], state.get("since_best", 0)
 
 
-def _own_metrics(score: Score) -> dict[str, float]:
+def _val_metrics(score: Score) -> dict[str, float]:
     return {f"val_{name}": value for name, value in score.metrics.items()}
+
+
+def read_benchmarks(settings: Settings, run: RunFolder) -> NamedFiles:
+    """Each path is one benchmark, so that a folder of subjects gives one curve."""
+    if not (paths := list(dict.fromkeys(settings.eval.benchmark or ()))):
+        return {}
+    # The run's other data settings (columns, format) describe its training data, not benchmarks.
+    data = DataSettings(encoding=settings.data.encoding, skip_broken=settings.data.skip_broken)
+    paths = [run.locate(path) for path in paths] if run.exists() else paths
+    files_by_name = {}
+    for name, path in zip(benchmark_names([*map(_before_wildcard, paths)]), paths, strict=True):
+        tables = find_tables([path], data, "test")
+        line = f"{name}: {describe_files(tables.files)}"
+        for reason, files in tables.left_out.items():
+            line += tr("; left out, {reason}: ", reason=reason) + describe_files(files)
+        show_line(tr("Bench"), line)
+        files_by_name[name] = [read_questions(file, data) for file in tables.files]
+        show_files(files_by_name[name])
+    return files_by_name
+
+
+def _before_wildcard(pattern: str) -> Path:
+    return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts))
+
+
+def _build_benchmarks(
+    files_by_name: NamedFiles, settings: Settings, tokenizer: Tokenizer
+) -> list[Benchmark]:
+    model = settings.model
+    options = BenchmarkOptions(model.context, settings.eval.shots, settings.train.seed)
+    return [
+        Benchmark.of(name, files, tokenizer, model, options)
+        for name, files in files_by_name.items()
+    ]
+
+
+def open_benchmarks(settings: Settings, objective: Objective, run: RunFolder) -> list[Benchmark]:
+    if not settings.eval.benchmark:  # as in the doctor's reference run, which has no tokenizer
+        return []
+    with console.muted():  # Rank 0 has already shown the notes about the files.
+        return _build_benchmarks(read_benchmarks(settings, run), settings, objective.tokenizer)
+
+
+def check_benchmarks(files_by_name: NamedFiles, settings: Settings, data: RunData) -> None:
+    benchmarks = _build_benchmarks(files_by_name, settings, data.tokenizer)
+    for benchmark in benchmarks:
+        if truncated := benchmark.truncated_prompts:
+            console.note(
+                tr(
+                    "{truncated:,} of the {count:,} prompts of {name} are truncated at the start, "
+                    "to fit the model's {context:,} tokens.",
+                    truncated=truncated,
+                    count=len(benchmark.items),
+                    name=benchmark.name,
+                    context=settings.model.context,
+                )
+            )
+    if items := [question for benchmark in benchmarks for question in benchmark.items]:
+        check_contamination(items, data.tokenizer, [store.index.tokens for store in data.stores])
+
+
+def score_benchmarks(
+    benchmarks: Sequence[Benchmark], model: CausalLM, objective: Objective, parallelism: Parallelism
+) -> tuple[dict[str, float], list[str]]:
+    """Metrics, and a line for each benchmark. They are the same on every rank."""
+    train, metrics, lines = objective.settings.train, {}, []
+    scorer = LikelihoodScorer(model, objective.collate, train.micro_batch_size * train.seq_len)
+    for benchmark in benchmarks:
+        with parallelism.evaluating(model):
+            local_log_probs = scorer.score(benchmark.groups).log_probs
+        scores = benchmark.scores(np.sum(parallelism.all_gather_dp(local_log_probs), axis=0))
+        for name in "accuracy", "accuracy_norm":
+            metrics[f"val_{name}/{benchmark.name}"] = scores[name]
+        lines.append(
+            tr(
+                "{name}: accuracy {plain}, normalised {norm} (chance {chance:.2f})",
+                name=benchmark.name,
+                plain=format_with_stderr(scores, "accuracy"),
+                norm=format_with_stderr(scores, "accuracy_norm"),
+                chance=scores["chance"],
+            )
+        )
+    return metrics, lines

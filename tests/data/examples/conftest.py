@@ -7,7 +7,7 @@ from stoker.data.examples.building import ExampleBuilder
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.rows import detect_format
 from stoker.data.examples.templates import template_for
-from stoker.data.formats import set_prompt_format
+from stoker.data.prompt_format import set_prompt_format
 from stoker.data.tokenizer import open_tokenizer
 
 

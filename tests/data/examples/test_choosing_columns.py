@@ -11,7 +11,7 @@ from stoker.data.examples.preferences import PreferenceBuilder
 from stoker.data.examples.prompts import PromptBuilder
 from stoker.data.examples.questions import holds_questions, read_questions
 from stoker.data.examples.templates import template_for
-from stoker.data.formats import choose_framing, set_prompt_format
+from stoker.data.prompt_format import choose_format_of, set_prompt_format
 
 
 def turns(*texts):
@@ -33,10 +33,12 @@ def build(tokenizer, write):
 
     def build(kind, row, reward="exact_match", **changes):
         path = write([row])
-        data = choose_framing(DataSettings(path=[str(path)], **changes), kind.shapes)
+        data = choose_format_of(DataSettings(path=[str(path)], **changes), kind.shapes)
         set_prompt_format(tokenizer, data := fill(data, separator=""))
-        given = Settings.from_flat({"train.seq_len": 600, "grpo.reward": [reward]})
-        settings = Settings(data=data, train=given.train, grpo=given.grpo)
+        from_flags = Settings.from_flat(
+            {"train.seq_len": 600, "grpo.reward": [reward], "grpo.max_new_tokens": 256}
+        )
+        settings = Settings(data=data, train=from_flags.train, grpo=from_flags.grpo)
         build.builder = kind.for_run([path], settings, Encoder(template_for(tokenizer)))
         build.examples = list(build.builder.examples())
         return [tokenizer.decode(example.encoded.ids.tolist()) for example in build.examples]

@@ -17,10 +17,10 @@ from stoker.data.examples.prompts import PromptBuilder
 from stoker.data.examples.questions import read_questions
 from stoker.data.examples.store import write_examples
 from stoker.data.examples.templates import template_for
-from stoker.data.formats import choose_format, choose_framing, set_prompt_format
 from stoker.data.in_memory import json_lines
 from stoker.data.pretrain.documents import Documents
-from stoker.data.readers.literals import parse_literal
+from stoker.data.prompt_format import choose_format, choose_format_of, set_prompt_format
+from stoker.data.readers.python_values import parse_literal
 from stoker.data.sources import find_files
 
 pd = pytest.importorskip("pandas")
@@ -193,14 +193,18 @@ def meaning(tokenizer, tmp_path):
             return list(Documents(files, data).read(""))
         if kind is read_questions:
             return [row._replace(place="") for row in read_questions(files[0], data).questions]
-        data = choose_format(data) if kind is ExampleBuilder else choose_framing(data, kind.shapes)
+        data = (
+            choose_format(data) if kind is ExampleBuilder else choose_format_of(data, kind.shapes)
+        )
         set_prompt_format(tokenizer, data := fill(data, separator="\n"))
         builder = kind(files, data, Encoder(template_for(tokenizer)), 2000)
         store = write_examples(builder, tmp_path / "store")
         examples = [store.read(number) for number in range(len(store))]
         if kind is PromptBuilder:
-            told = map(store.columns, range(len(store)))
-            return [(ids.tolist(), row) for (ids, _), row in zip(examples, told, strict=True)]
+            reward_columns = map(store.columns, range(len(store)))
+            return [
+                (ids.tolist(), row) for (ids, _), row in zip(examples, reward_columns, strict=True)
+            ]
         decode = tokenizer.decode
         return [(decode(ids.tolist()), decode(ids[mask].tolist())) for ids, mask in examples]
 
@@ -261,10 +265,14 @@ GIVEN = {
 
 @pytest.mark.parametrize("name", ["list.jsonl", "frame.jsonl", "dataset.jsonl", "pandas.parquet"])
 def test_rewards_get_the_values_that_were_given(meaning, tmp_path, name):
-    given = GIVEN | ({"words": {"b", "a"}} if name in ("list.jsonl", "frame.jsonl") else {})
-    CONTAINERS[name]([{"prompt": "Q", "count": 3, **given}, {"prompt": "R"}], tmp_path / name)
+    columns_written = GIVEN | (
+        {"words": {"b", "a"}} if name in ("list.jsonl", "frame.jsonl") else {}
+    )
+    CONTAINERS[name](
+        [{"prompt": "Q", "count": 3, **columns_written}, {"prompt": "R"}], tmp_path / name
+    )
     row = meaning(PromptBuilder, tmp_path / name)[0][1]["row"]
-    assert row == given | {"count": 3}
+    assert row == columns_written | {"count": 3}
     assert [type(row[name]) for name in ("price", "count")] == [Decimal, int]
 
 
@@ -302,8 +310,8 @@ def test_a_class_label_is_its_number_and_a_category_its_value(meaning, tmp_path)
     rows = [{"prompt": "Q", "label": "good"}, {"prompt": "R", "label": "bad"}]
     in_memory(dataset(rows).class_encode_column("label"), tmp_path / "a.jsonl")
     in_memory(pd.DataFrame(rows).astype("category"), tmp_path / "b.jsonl")
-    told = [meaning(PromptBuilder, tmp_path / f"{name}.jsonl")[0][1] for name in "ab"]
-    assert [row["answer"] for row in told] == [1, "good"]
+    reward_columns = [meaning(PromptBuilder, tmp_path / f"{name}.jsonl")[0][1] for name in "ab"]
+    assert [row["answer"] for row in reward_columns] == [1, "good"]
 
 
 def test_reader_version_2_holds_and_reads_rows_as_it_did(meaning, tmp_path):

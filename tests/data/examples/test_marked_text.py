@@ -7,7 +7,7 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.templates import template_for
 from stoker.data.examples.turns import Turn
-from stoker.data.tokenizer.base import Prompting
+from stoker.data.tokenizer.base import PromptFormat
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
 
 TEMPLATE = (
@@ -37,7 +37,7 @@ def test_a_chat_has_the_ids_of_its_whole_text(marking, swallows):
 
     tokenizer = HuggingFaceTokenizer(backend, "<|end|>")
     tokenizer.chat_template = TEMPLATE
-    tokenizer.use(Prompting("chat"))
+    tokenizer.use(PromptFormat("chat"))
     encoder = Encoder(template_for(tokenizer))
     encoded = encoder.encode([Turn("user", "a b"), Turn("assistant", "b a")])
     assert encoded.ids.tolist() == whole

@@ -16,8 +16,7 @@ from stoker.data.examples.encoding import Encoded, Encoder
 from stoker.data.examples.preferences import PreferenceBuilder
 from stoker.data.examples.prompts import PromptBuilder
 from stoker.data.examples.templates import template_for
-from stoker.data.formats import choose_framing, set_prompt_format
-from stoker.objectives.loss import next_token_loss
+from stoker.data.prompt_format import choose_format_of, set_prompt_format
 
 END = "<|endoftext|>"
 
@@ -37,7 +36,7 @@ def read(tokenizer, tmp_path):
     def run(kind, content, name="rows.json", seq_len=300, **changes):
         path = tmp_path / name
         path.write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
-        data = choose_framing(DataSettings(path=[str(path)], **changes), kind.shapes)
+        data = choose_format_of(DataSettings(path=[str(path)], **changes), kind.shapes)
         set_prompt_format(tokenizer, data := fill(data, separator=""))
         builder = kind([path], data, Encoder(template_for(tokenizer)), seq_len)
         run.examples, run.tally, run.account = (
@@ -45,7 +44,7 @@ def read(tokenizer, tmp_path):
             builder.tally,
             builder.account,
         )
-        assert all(len(each.encoded.ids) <= seq_len for each in run.examples)
+        assert all(len(example.encoded.ids) <= seq_len for example in run.examples)
         return [tuple(map(tokenizer.decode, e.encoded.prompt_and_answer())) for e in run.examples]
 
     return run
@@ -154,10 +153,10 @@ def test_what_is_no_pair_is_refused(read, row, cause):
 )
 def test_a_prompt_keeps_its_row(read, row, named, prompt, answer):
     ((text, nothing),) = read(PromptBuilder, [row], **named)
-    told = read.examples[0].columns
+    reward_columns = read.examples[0].columns
     assert ("Q" in text, "7" in text, nothing) == (True, False, "")
-    assert (told["prompt"], told["answer"]) == (prompt, answer)
-    assert told["row"].items() >= {k: v for k, v in row.items() if k != "prompt"}.items()
+    assert (reward_columns["prompt"], reward_columns["answer"]) == (prompt, answer)
+    assert reward_columns["row"].items() >= {k: v for k, v in row.items() if k != "prompt"}.items()
 
 
 def test_an_answer_that_is_begun_is_continued(read):
@@ -193,9 +192,9 @@ def test_a_shared_prefix_changes_no_loss_or_gradient(model, groups, multiple):
         for n, answers in groups
     ]
     micro_batch = packing.micro_batch(examples, Collator(97, 1, token_multiple=multiple), 16)
-    packed = next_token_loss(model, micro_batch, per_token=True)
+    packed = model.next_token_loss(micro_batch, per_token=True)
     plain = []
-    for ids, mask in (map(torch.from_numpy, each) for group in examples for each in group):
+    for ids, mask in (map(torch.from_numpy, example) for group in examples for example in group):
         nats = torch.nn.functional.cross_entropy(
             model(ids[None, :-1])[0], ids[1:], reduction="none"
         )
@@ -211,3 +210,9 @@ def test_a_shared_prefix_changes_no_loss_or_gradient(model, groups, multiple):
         for losses in (packed, torch.cat(plain))
     )
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+def test_conversations_that_are_read_as_pairs_are_refused_with_the_fix(read):
+    row = {"chosen": [user("Q"), bot("Yes")], "rejected": [user("Q"), bot("No")]}
+    with pytest.raises(StokerError, match=r"Leave out --data\.format pairs"):
+        read(PreferenceBuilder, [row], format="pairs")

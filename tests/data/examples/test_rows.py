@@ -11,7 +11,7 @@ from stoker.config.settings import DataSettings
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.templates import template_for
 from stoker.data.examples.turns import Turn
-from stoker.data.formats import set_prompt_format
+from stoker.data.prompt_format import set_prompt_format
 from stoker.errors import StokerError
 
 END = "<|endoftext|>"
@@ -153,7 +153,7 @@ def test_shortening_fits_and_keeps_answers_whole(tokenizer, texts, most, cut):
     turns = [
         Turn(("user", "assistant")[n % 2], t) for n, t in enumerate(texts[: len(texts) // 2 * 2])
     ]
-    encoded, lost = Encoder(template_for(tokenizer)).shortened(turns, most, cut)
+    encoded, lost = Encoder(template_for(tokenizer)).truncate(turns, most, cut)
     if encoded is not None:
         answers = [turn.content + END for turn in turns[1::2]]
         kept = answers[lost:] if cut == "cut_start" else answers[: len(answers) - lost]

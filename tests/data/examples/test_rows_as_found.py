@@ -13,9 +13,9 @@ import stoker
 from stoker.config.settings import DataSettings
 from stoker.data.examples.building import ExampleBuilder
 from stoker.data.examples.preferences import PreferenceBuilder
-from stoker.data.formats import encoder_for, prefer_own_separator, set_prompt_format
 from stoker.data.pretrain.documents import Documents
 from stoker.data.pretrain.prepare import write_store
+from stoker.data.prompt_format import encoder_for, prefer_own_separator, set_prompt_format
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
 from stoker.errors import StokerError
 from stoker.inference.text_generator import TextGenerator
@@ -76,9 +76,9 @@ def examples(written):
         data = DataSettings(format="chat" if template else "pairs", **changes)
         set_prompt_format(tokenizer, data)
         builder = kind([written([row])], data, encoder_for(tokenizer, data), 2000)
-        found = [example.encoded for example in builder.examples()]
+        actual = [example.encoded for example in builder.examples()]
         read.account = builder.account
-        return [(shown(tokenizer, ids), shown(tokenizer, ids[mask])) for ids, mask in found]
+        return [(shown(tokenizer, ids), shown(tokenizer, ids[mask])) for ids, mask in actual]
 
     return read
 
@@ -148,9 +148,9 @@ def test_chats_under_real_templates_are_recognised(stored):
         text = rendered(template, chat("Q", "A", "R", "B"))
         tags = re.findall(r"<[|｜][^<>]+[|｜]>|<\w+_of_turn>|\[gMASK\]|<sop>", text)
         tokenizer = tokenizer_with(template, tags=[*TAGS, *tags])
-        found = stored(text, tokenizer)
-        assert all(found.count(f"{{{tag}}}") == text.count(tag) for tag in tags), name
-        assert stored.account.templated == 1 and found.count("{</s>}") >= 1, name
+        actual = stored(text, tokenizer)
+        assert all(actual.count(f"{{{tag}}}") == text.count(tag) for tag in tags), name
+        assert stored.account.templated == 1 and actual.count("{</s>}") >= 1, name
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,11 @@ from transformers import PreTrainedTokenizerFast
 from stoker.config.settings import DataSettings
 from stoker.convert.served_prompt import ServedPrompt
 from stoker.data.examples.encoding import Encoder
-from stoker.data.examples.template_kwargs import with_row_kwargs
+from stoker.data.examples.template_inputs import with_row_kwargs
 from stoker.data.examples.templates import stop_ids, template_for
-from stoker.data.formats import set_prompt_format
+from stoker.data.prompt_format import set_prompt_format
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer
-from stoker.inference.messages import turns_of
-from stoker.inference.text_generator import TextGenerator
+from stoker.inference.text_generator import TextGenerator, prompt_to_turns
 
 TRL = importlib.util.find_spec("trl")
 FOLDER = Path(TRL.origin).with_name("chat_templates") if TRL else Path("absent")
@@ -83,37 +82,42 @@ def answers_of(encoder, turns):
     """The prompt's ids and the answer's ids, for each stretch of loss in each example."""
     examples = encoder.template.examples(turns)
     for ids, mask in encoder.encode_all([example.pieces for example in examples]):
-        edges = [at for at in range(1, len(ids)) if mask[at] != mask[at - 1]] + [len(ids)]
+        edges = [index for index in range(1, len(ids)) if mask[index] != mask[index - 1]] + [
+            len(ids)
+        ]
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             yield ids[:start].tolist(), ids[start:end].tolist()
 
 
 def check_chat(ours, theirs, chat, tools, kwargs):
     encoder = Encoder(template_for(ours))
-    turns = turns_of(chat, [], tools, kwargs)
+    turns = prompt_to_turns(chat, [], tools, kwargs)
     is_adapted = encoder.template.needs_full_source(turns)
     source = encoder.template.full_source if is_adapted else ours.chat_template
-    places = [at for at, message in enumerate(chat) if message["role"] == "assistant"]
-    for at, (prompt, answer) in zip(places, answers_of(encoder, turns), strict=True):
+    places = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+    for index, (prompt, answer) in zip(places, answers_of(encoder, turns), strict=True):
         served = theirs.apply_chat_template(
-            chat[:at], tools, chat_template=source, add_generation_prompt=True, **kwargs
+            chat[:index], tools, chat_template=source, add_generation_prompt=True, **kwargs
         )["input_ids"]
         assert ours.decode(prompt) == ours.decode(served)
         assert prompt == served
-        assert TextGenerator(None, ours).encode(turns_of(chat[:at], [], tools, kwargs)) == served
-        text, message = ours.decode(answer), chat[at]
+        assert (
+            TextGenerator(None, ours).encode(prompt_to_turns(chat[:index], [], tools, kwargs))
+            == served
+        )
+        text, message = ours.decode(answer), chat[index]
         stops = stop_ids(ours)
         assert [token in stops for token in answer] == [False] * (len(answer) - 1) + [True], text
         assert text.count(message["content"].rpartition("</think>")[2].strip() or "Bergen") == 1
         if "reasoning_content" in message or "</think>" in message["content"]:
-            is_off = encoder.template.habits.markers.are_closed(ours.decode(prompt))
+            is_off = encoder.template.behaviour.markers.are_closed(ours.decode(prompt))
             assert text.count("It is") == (0 if is_off else 1), text
         last_turn = (ours.decode(prompt)[-30:] + text).split("<think>")
         assert all(part.count("</think>") == 1 for part in last_turn[1:]), last_turn
         assert not tools or "Looks at clouds" in ours.decode(prompt)
         assert all(
             m["content"].strip() in ours.decode(prompt)
-            for m in chat[:at]
+            for m in chat[:index]
             if m["role"] != "assistant"
         )
 
@@ -147,13 +151,13 @@ def test_answers_follow_the_prompts_that_serve_them(name):
             check_chat(ours, theirs, CHATS[kind], None, {"enable_thinking": thinks})
 
     # A run saves the template with what it lacked, and must resume on the same tokens.
-    saved, turns = tokenizers_with(real(name))[0], turns_of(CHATS["tools"], [], TOOLS, {})
+    saved, turns = tokenizers_with(real(name))[0], prompt_to_turns(CHATS["tools"], [], TOOLS, {})
     saved.chat_template = template_for(ours).full_source
     before, after = (list(answers_of(Encoder(template_for(t)), turns)) for t in (ours, saved))
     assert before == after and stop_ids(saved) == stop_ids(ours)
 
     served, chat = ServedPrompt(ours), [*PLAIN[:2], user("Cake?")]
-    trained = ours.decode(TextGenerator(None, ours).encode(turns_of(chat, [], None, {})))
+    trained = ours.decode(TextGenerator(None, ours).encode(prompt_to_turns(chat, [], None, {})))
     options = {"add_generation_prompt": True, "tokenize": False}
     assert theirs.apply_chat_template(chat, chat_template=served.jinja(), **options) == trained
     if go := served.go():
@@ -171,7 +175,7 @@ def test_answers_follow_the_prompts_that_serve_them(name):
     ],
 )
 def test_a_chat_is_split_only_where_the_template_rewrites_it(name, kind, kwargs, count):
-    turns = turns_of(CHATS[kind], [], TOOLS if kind == "tools" else None, None)
+    turns = prompt_to_turns(CHATS[kind], [], TOOLS if kind == "tools" else None, None)
     turns = with_row_kwargs(turns, {"chat_template_kwargs": kwargs})
     assert len(template_for(tokenizers_with(real(name))[0]).examples(turns)) == count
 

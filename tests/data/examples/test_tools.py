@@ -14,7 +14,7 @@ from stoker.data.column_template import BadRow
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.shapes import Shapes
 from stoker.data.examples.templates import template_for
-from stoker.data.formats import set_prompt_format
+from stoker.data.prompt_format import set_prompt_format
 from stoker.data.tokenizer import open_tokenizer
 
 # Tools in the system turn, results in a user turn, and reasoning only after the last question.

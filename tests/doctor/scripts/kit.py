@@ -5,6 +5,7 @@ imported only where they are used, because they take seconds to load.
 """
 
 import copy
+import functools
 import math
 import random
 import tempfile
@@ -34,13 +35,20 @@ FOLLOWERS = dict(zip(WORDS, zip(*_orders, strict=True), strict=True))
 
 def documents(count=2400, shortest=52, longest=LENGTH, seed=10, end=(EOS,)):
     """Distinct lists of ids, each closed by `end`."""
+    return [
+        [*words, *end] for words in _words(count, shortest - len(end), longest - len(end), seed)
+    ]
+
+
+@functools.cache
+def _words(count, shortest, longest, seed):
     rng = random.Random(seed)
     result = []
     for _ in range(count):
         words = [rng.choice(WORDS)]
-        for _ in range(rng.randint(shortest, longest) - len(end) - 1):
+        for _ in range(rng.randint(shortest, longest) - 1):
             words.append(rng.choice(FOLLOWERS[words[-1]]))
-        result.append([*words, *end])
+        result.append(words)
     return result
 
 

@@ -1,11 +1,11 @@
-"""The Jinja text that Stoker supplies where a tokenizer's own chat template is missing or short."""
+"""The Jinja text that Stoker supplies where a tokenizer's own chat template falls short."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from stoker.data.tokenizer import Tokenizer
 
-# Plain words, since a base model knows no special token but its end token.
+# Roles are plain words, since a base model knows no special token but its end token.
 DEFAULT_CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
@@ -14,7 +14,8 @@ DEFAULT_CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 
-# Each of these goes in front of a template, and rewrites `messages` into a form that it can write.
+# Each adapter below goes in front of a template, and rewrites `messages` into a form that the
+# template can render. Their text is in cache keys and saved models, so it must not change.
 # The tags are those of Hermes and Qwen, which servers such as vLLM parse.
 DEFINITIONS = r"""{%- if tools is defined and tools -%}
   {%- set has_system = messages[0]['role'] == 'system' -%}
@@ -60,7 +61,7 @@ CALLS_AND_REASONING = r"""{%- set plain = namespace(turns=[], has_called=false) 
 {%- endfor -%}
 {%- set messages = plain.turns -%}
 """
-# Earlier reasoning is kept only beside calls, so any other chat reads as under the model's own.
+# This variant rewrites only the turns with tool calls, and leaves the rest to the model's template.
 CALLS = CALLS_AND_REASONING.replace(" or turn['reasoning_content'] -%}", " -%}")
 ARGUMENTS_AS_TEXT = """{%- set written = namespace(turns=[], calls=[]) -%}
 {%- for turn in messages -%}
@@ -106,20 +107,20 @@ def default_chat_template(tokenizer: Tokenizer) -> str:
 
 
 def tools_in_system_field(name: str) -> str:
-    """For a template that reads definitions from the system turn, as Phi-4-mini's does."""
+    """Adapts a template that reads tools from the system turn, as Phi-4-mini's does."""
     return _TOOLS_IN_SYSTEM_FIELD.replace("FIELD", name)
 
 
 def with_defaults(template: str, kwargs: Mapping[str, Any]) -> str:
-    """The template with these variables set, wherever its caller does not set them."""
+    """Returns the template with defaults for these variables, which a caller can override."""
     lines = [
         f"{{%- if {name} is not defined -%}}{{%- set {name} = {value!r} -%}}{{%- endif -%}}\n"
         for name, value in kwargs.items()
     ]
     front = "".join(lines)
-    return template if template.startswith(front) else in_front(front, template)
+    return template if template.startswith(front) else prepend(front, template)
 
 
-def in_front(front: str, template: str) -> str:
+def prepend(front: str, template: str) -> str:
     # The empty output keeps `-%}` from stripping the template's own leading white space.
     return front + "{{ '' }}" + template if front else template

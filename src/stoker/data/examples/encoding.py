@@ -1,14 +1,21 @@
 """Tokenising turns, and truncating rows that are too long."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stoker.data.examples.pieces import Piece, Template
-from stoker.data.examples.shortening import MOST_CHARS_A_TOKEN, Sources
+from stoker.data.examples.templates import template_for
 from stoker.data.examples.turns import Turn
+from stoker.data.tokenizer.base import Tokenizer
+
+MAX_CHARS_PER_TOKEN = 256  # A text with more characters per allowed token cannot fit.
+# The longest text alone is cut if it keeps this share of the room. Otherwise all get one limit.
+MIN_SHARE = 1 / 8
+MIN_USEFUL_TOKENS = 16  # Truncation fails if that limit would cut the shorter texts below this.
 
 
 class Encoded(NamedTuple):
@@ -20,8 +27,8 @@ class Encoded(NamedTuple):
         return self.ids[:start].tolist(), self.ids[start:].tolist()
 
 
-class _Run(NamedTuple):
-    """Text that is tokenised in one go, or a special token's id."""
+class Segment(NamedTuple):
+    """Text that is tokenised as a unit, or a special token's id."""
 
     content: str | int
     has_loss: bool
@@ -29,10 +36,14 @@ class _Run(NamedTuple):
 
 
 class Encoder:
-    is_version_1 = False  # That version tokenised an answer as if it followed a special token.
+    """Turns a conversation into token ids and a loss mask, through a template."""
 
     def __init__(self, template: Template) -> None:
         self.template, self.tokenizer = template, template.tokenizer
+
+    @classmethod
+    def for_tokenizer(cls, tokenizer: Tokenizer) -> "Encoder":
+        return cls(template_for(tokenizer))
 
     def encode(self, turns: Sequence[Turn]) -> Encoded:
         return self.encode_all([self.template.pieces(turns)])[0]
@@ -40,141 +51,246 @@ class Encoder:
     def prompt(self, question: str) -> list[int]:
         return self.encode([Turn("user", question)]).ids.tolist() or [self.tokenizer.end_id]
 
-    def fitted_prompt(self, turns: Sequence[Turn], most: int, cut: str) -> tuple[list[int], bool]:
-        """The prompt for an answer to the last turn, and whether it was truncated."""
-        if not turns or self._fits(turns, most):
+    def truncated_prompt(
+        self, turns: Sequence[Turn], max_tokens: int, too_long: str
+    ) -> tuple[list[int], bool]:
+        """Returns the prompt for an answer to the last turn, and whether it was truncated."""
+        if not turns or self._fits(turns, max_tokens):
             ids = self.encode(turns).ids.tolist() if turns else []
             return ids or [self.tokenizer.end_id], False
-        # The oldest exchanges go first, whichever end a source is cut at.
-        fewer = self._fewer_exchanges(self.as_context(turns), most, cut_start=True)
-        encoded = self._with_sources_cut(fewer, most, cut) or self.encode(fewer)
-        return encoded.ids[-most:].tolist(), True
+        # The oldest exchanges go first, whichever end of a text `too_long` truncates.
+        kept_turns = self._drop_exchanges(self.as_context(turns), max_tokens, from_start=True)
+        truncated = self._with_sources_truncated(kept_turns, max_tokens, too_long)
+        return (truncated or self.encode(kept_turns)).ids[-max_tokens:].tolist(), True
 
     def encode_all(self, rows: Sequence[Sequence[Piece]]) -> list[Encoded]:
-        runs = [list(self._runs(pieces, sources_apart=False)) for pieces in rows]
-        return [joined(row, ids) for row, ids in zip(runs, self._ids(runs), strict=True)]
+        segments = [list(self._segments(pieces, sources_apart=False)) for pieces in rows]
+        return list(map(join_segments, segments, self._ids(segments)))
 
-    def shortened(self, turns: Sequence[Turn], most: int, cut: str) -> tuple[Encoded | None, int]:
-        """At `most` tokens, or None if the target leaves no room; and the answers that were lost.
+    def truncate(
+        self, turns: Sequence[Turn], max_tokens: int, too_long: str
+    ) -> tuple[Encoded | None, int]:
+        """Returns the example within `max_tokens`, and the number of answers that it lost.
 
         A conversation first loses whole exchanges, since an answer makes no sense without its
-        question. Then the longest sources are cut, where `cut`, a value of `data.too_long`, says.
+        question. Then the longest sources are truncated, as `too_long` (a value of `data.too_long`)
+        says. The example is None if the target alone does not fit.
         """
-        fewer = self._exchanges_to_train(turns, most, cut)
-        lost = sum(turn.is_target for turn in turns) - sum(turn.is_target for turn in fewer)
-        if not any(turn.is_target for turn in fewer):
+        kept_turns = self._exchanges_to_train(turns, max_tokens, too_long)
+        lost = sum(turn.is_target for turn in turns) - sum(turn.is_target for turn in kept_turns)
+        if not any(turn.is_target for turn in kept_turns):
             return None, lost
-        return self._with_sources_cut(fewer, most, cut), lost
+        return self._with_sources_truncated(kept_turns, max_tokens, too_long), lost
 
     def as_context(self, turns: Sequence[Turn]) -> Sequence[Turn]:
         return [turn._replace(trained=False) for turn in turns]
 
-    def _exchanges_to_train(self, turns: Sequence[Turn], most: int, cut: str) -> Sequence[Turn]:
-        fewer = self._fewer_exchanges(turns, most, cut_start=cut == "cut_start")
-        if any(turn.is_target for turn in fewer):
-            return fewer
-        return self._fewer_exchanges(turns, most, cut_start=True)  # The rest was only context.
+    def _exchanges_to_train(
+        self, turns: Sequence[Turn], max_tokens: int, too_long: str
+    ) -> Sequence[Turn]:
+        kept_turns = self._drop_exchanges(turns, max_tokens, from_start=too_long == "cut_start")
+        if any(turn.is_target for turn in kept_turns):
+            return kept_turns
+        # No trained answer was kept, so drop from the start instead.
+        return self._drop_exchanges(turns, max_tokens, from_start=True)
 
-    def _with_sources_cut(self, turns: Sequence[Turn], most: int, cut: str) -> Encoded | None:
-        """The shorter text goes through the template again, so the prompt is still as served."""
-        if len(turns) > 2 and self._fits(turns, most):
+    def _with_sources_truncated(
+        self, turns: Sequence[Turn], max_tokens: int, too_long: str
+    ) -> Encoded | None:
+        """Truncates text, not tokens, so that the prompt is still one the template wrote."""
+        if len(turns) > 2 and self._fits(turns, max_tokens):
             return self.encode(turns)
-        if any(turn.is_target and turn.chars > most * MOST_CHARS_A_TOKEN for turn in turns):
+        if any(turn.is_target and turn.chars > max_tokens * MAX_CHARS_PER_TOKEN for turn in turns):
             return None
-        sources = Sources(turns, self.tokenizer, most, cut)
+        sources = TruncatableTexts(turns, self.tokenizer, max_tokens, too_long)
         # Tokens merge where texts meet, so the room is an estimate until the whole is encoded.
-        room = min(most - len(self.encode(sources.emptied()).ids) + sources.count, sources.tokens)
-        while shorter := sources.within(room):
-            encoded = self.encode(shorter)
-            if len(encoded.ids) <= most:
+        overhead = len(self.encode(sources.minimal_turns()).ids) - sources.count
+        room = min(max_tokens - overhead, sources.tokens)
+        while truncated := sources.truncated_to(room):
+            encoded = self.encode(truncated)
+            if len(encoded.ids) <= max_tokens:
                 return encoded
-            room -= len(encoded.ids) - most
+            room -= len(encoded.ids) - max_tokens
         return None
 
-    def _fits(self, turns: Sequence[Turn], most: int) -> bool:
-        is_vast = any(turn.chars > most * MOST_CHARS_A_TOKEN for turn in turns)
-        return not is_vast and len(self.encode(turns).ids) <= most
+    def _fits(self, turns: Sequence[Turn], max_tokens: int) -> bool:
+        is_huge = any(turn.chars > max_tokens * MAX_CHARS_PER_TOKEN for turn in turns)
+        return not is_huge and len(self.encode(turns).ids) <= max_tokens
 
-    def _fewer_exchanges(self, turns: Sequence[Turn], most: int, cut_start: bool) -> Sequence[Turn]:
+    def _drop_exchanges(
+        self, turns: Sequence[Turn], max_tokens: int, from_start: bool
+    ) -> Sequence[Turn]:
+        """Drops as few exchanges as make the turns fit, by binary search. One always stays."""
         system = list(itertools.takewhile(lambda turn: turn.role in ("tools", "system"), turns))
-        ends = [at + 1 for at, turn in enumerate(turns[:-1]) if turn.is_answer]
+        ends = [index + 1 for index, turn in enumerate(turns[:-1]) if turn.is_answer]
         ends = [end for end in ends if turns[end].role == "user"]
 
         def without(count: int) -> Sequence[Turn]:
             if count == 0:
                 return turns
-            return [*system, *turns[ends[count - 1] :]] if cut_start else turns[: ends[-count]]
+            return [*system, *turns[ends[count - 1] :]] if from_start else turns[: ends[-count]]
 
         low, high = min(1, len(ends)), len(ends)
         while low < high:
             middle = (low + high) // 2
-            fits = self._fits(without(middle), most)
+            fits = self._fits(without(middle), max_tokens)
             low, high = (low, middle) if fits else (middle + 1, high)
         return without(low)
 
-    def _runs(self, pieces: Sequence[Piece], sources_apart: bool) -> Iterator[_Run]:
+    def _segments(self, pieces: Sequence[Piece], sources_apart: bool) -> Iterator[Segment]:
         """Splits text only where inference would: at special tokens, and before an answer."""
-        parts: list[_Run] = []
+        segments: list[Segment] = []
         for text, kind in pieces:
             has_loss = kind in ("target", "target_frame")
-            split = (
-                self.template.special.split(text) if kind in ("frame", "target_frame") else [text]
-            )
-            for number, part in enumerate(split):
-                content = self.tokenizer.special_ids[part] if number % 2 else part
+            is_frame = kind in ("frame", "target_frame")
+            # `split` puts the special tokens that it finds at the odd indices.
+            for index, part in enumerate(self.template.special.split(text) if is_frame else [text]):
+                content = self.tokenizer.special_ids[part] if index % 2 else part
                 if part:
-                    parts.append(_Run(content, has_loss, sources_apart and kind == "source"))
-        if not self.is_version_1:
-            left, right = self.tokenizer.stripping_ids
-            parts = _stripped(_stripped(parts[::-1], left, str.rstrip)[::-1], right, str.lstrip)
-        for (is_text, *role), alike in itertools.groupby(
-            parts, lambda run: (isinstance(run.content, str), run.has_loss, run.is_source)
+                    segments.append(Segment(content, has_loss, sources_apart and kind == "source"))
+        for (is_text, has_loss, is_source), neighbours in itertools.groupby(
+            self._without_swallowed_space(segments),
+            lambda segment: (isinstance(segment.content, str), segment.has_loss, segment.is_source),
         ):
             if is_text:
-                yield _Run("".join(str(run.content) for run in alike), *role)
+                text = "".join(str(segment.content) for segment in neighbours)
+                yield Segment(text, has_loss, is_source)
             else:
-                yield from alike
+                yield from neighbours
 
-    def _ids(self, rows: Sequence[Sequence[_Run]]) -> list[list[list[int]]]:
-        """A text is tokenised by what it follows: nothing, a special token, or other text."""
-        tokenizer = self.tokenizer
-        after_text = tokenizer.encode_inner if self.is_version_1 else tokenizer.encode_continued
-        ways = {type(None): tokenizer.encode_batch, int: tokenizer.encode_inner, str: after_text}
-        placed = [
-            [
-                (type(runs[at - 1].content if at else None), run.content)
-                for at, run in enumerate(runs)
-            ]
-            for runs in rows
+    def _without_swallowed_space(self, segments: list[Segment]) -> list[Segment]:
+        """Some special tokens, such as Phi-3's, swallow the white space before or after them."""
+        strips_left, strips_right = self.tokenizer.stripping_ids
+        segments = _strip_after(segments[::-1], strips_left, str.rstrip)[::-1]
+        return _strip_after(segments, strips_right, str.lstrip)
+
+    def _encode_after_text(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer.encode_continued(texts)
+
+    def _ids(self, rows: Sequence[Sequence[Segment]]) -> list[list[list[int]]]:
+        """Returns the ids of each segment of each row.
+
+        A text is tokenised according to what precedes it: nothing, a special token, or other
+        text. All texts of one kind go to the tokenizer in one batch.
+        """
+        encoders = {
+            type(None): self.tokenizer.encode_batch,
+            int: self.tokenizer.encode_inner,
+            str: self._encode_after_text,
+        }
+        with_preceding = [
+            [(type(row[i - 1].content if i else None), row[i].content) for i in range(len(row))]
+            for row in rows
         ]
-        texts = [each for row in placed for each in row if isinstance(each[1], str)]
+        texts = [pair for row in with_preceding for pair in row if isinstance(pair[1], str)]
         ids = {
             kind: iter(encode([str(text) for before, text in texts if before is kind]))
-            for kind, encode in ways.items()
+            for kind, encode in encoders.items()
         }
         return [
-            [[own] if isinstance(own, int) else next(ids[before]) for before, own in row]
-            for row in placed
+            [[part] if isinstance(part, int) else next(ids[before]) for before, part in row]
+            for row in with_preceding
         ]
 
 
-def _stripped(runs: list[_Run], ids: set[int], strip: Callable[[str], str]) -> list[_Run]:
-    """Without the white space that follows any of these tokens, as Phi-3's swallow it."""
+def _strip_after(
+    segments: list[Segment], ids: set[int], strip: Callable[[str], str]
+) -> list[Segment]:
+    """Strips the white space that follows any of these tokens."""
     kept, swallows = [], False
-    for run in runs:
-        if swallows and isinstance(run.content, str):
-            if not (text := strip(run.content)):
+    for segment in segments:
+        if swallows and isinstance(segment.content, str):
+            if not (text := strip(segment.content)):
                 continue
-            run = run._replace(content=text)
-        kept.append(run)
-        swallows = run.content in ids
+            segment = segment._replace(content=text)
+        kept.append(segment)
+        swallows = segment.content in ids
     return kept
 
 
-def joined(runs: Sequence[_Run], ids: Sequence[list[int]]) -> Encoded:
+def join_segments(segments: Sequence[Segment], ids: Sequence[list[int]]) -> Encoded:
     tokens = np.fromiter(itertools.chain.from_iterable(ids), np.int64)
-    loss_mask = np.repeat(
-        np.array([run.has_loss for run in runs], bool), [len(each) for each in ids]
-    )
+    has_loss = np.array([segment.has_loss for segment in segments], bool)
+    loss_mask = np.repeat(has_loss, [len(part) for part in ids])
     loss_mask[:1] = False  # The first token has no context to be predicted from.
     return Encoded(tokens, loss_mask)
+
+
+class TruncatableTexts:
+    """A conversation's texts that carry no loss. Each column of a `Joined` source is one text."""
+
+    def __init__(
+        self, turns: Sequence[Turn], tokenizer: Tokenizer, max_tokens: int, too_long: str
+    ) -> None:
+        """`too_long` is a value of `data.too_long`, and says where a text loses tokens."""
+        self.turns, self.tokenizer, self.too_long = turns, tokenizer, too_long
+        self.turn_indices, self.texts = list[int](), list[str]()
+        chars = max_tokens * MAX_CHARS_PER_TOKEN
+        head, tail = self._head_and_tail(chars)
+        for index, turn in enumerate(turns):
+            for part in () if turn.is_target else getattr(turn.content, "parts", [turn.content]):
+                self.turn_indices.append(index)
+                self.texts.append(part if len(part) <= chars else _keep_ends(part, head, tail))
+        self.ids = tokenizer.encode_batch(self.texts)
+        self.tokens = sum(map(len, self.ids))
+        self.count = sum(bool(text.strip()) for text in self.texts)
+
+    def minimal_turns(self) -> list[Turn]:
+        """Keeps one character of each text, to measure how many tokens the template adds."""
+        return self._turns([text.strip()[:1] for text in self.texts])
+
+    def truncated_to(self, room: int) -> list[Turn] | None:
+        """Fits the texts into `room` tokens. Returns None if even the short ones would be lost."""
+        lengths = [len(ids) for ids in self.ids]
+        if room < sum(map(bool, lengths)):
+            return None
+        *others, longest = sorted([0, *lengths])
+        limits = list(lengths)
+        if room >= self.tokens:
+            return self._turns(self.texts)
+        if room - sum(others) >= max(room * MIN_SHARE, 1):
+            limits[lengths.index(longest)] = room - sum(others)
+        else:
+            limits = [common_limit(lengths, room)] * len(lengths)
+            if limits[0] < min(max(others), MIN_USEFUL_TOKENS):
+                return None
+        return self._turns(list(map(self._truncate, self.texts, self.ids, limits)))
+
+    def _head_and_tail(self, count: int) -> tuple[int, int]:
+        """Divides `count` kept tokens or characters between a text's start and its end."""
+        head = {"cut_end": count, "cut_start": 0}.get(self.too_long, count // 2)
+        return head, count - head
+
+    def _truncate(self, text: str, ids: list[int], max_tokens: int) -> str:
+        """Slices the text itself, since decoding may not give back its exact spelling."""
+        if len(ids) <= max_tokens:
+            return text
+        head, tail = self._head_and_tail(max_tokens)
+        start, end = (
+            self.tokenizer.decode(part).strip("\N{REPLACEMENT CHARACTER}")
+            for part in (ids[:head], ids[len(ids) - tail :])
+        )
+        return _keep_ends(text, len(start), len(end))
+
+    def _turns(self, texts: Sequence[str]) -> list[Turn]:
+        contents = dict.fromkeys(self.turn_indices, "")
+        for i, text in zip(self.turn_indices, texts, strict=True):
+            contents[i] += text
+        return [t._replace(content=contents.get(i, t.content)) for i, t in enumerate(self.turns)]
+
+
+def _keep_ends(text: str, head: int, tail: int) -> str:
+    start, end = text[:head], text[max(len(text) - tail, head) :]
+    if start and end:  # Halves of two words or numbers would join into a new one.
+        start = re.sub(r"(?<=\S) [A-Za-z0-9]{0,20}\Z", "", start)
+        end = re.sub(r"\A[A-Za-z0-9]{1,20}(?= )", "", end)
+    return start + end
+
+
+def common_limit(lengths: Sequence[int], room: int) -> int:
+    """Returns the most tokens that each source may keep, for all to fit in `room`."""
+    for index, length in enumerate(sorted(lengths)):
+        if length * (len(lengths) - index) > room:
+            return room // (len(lengths) - index)
+        room -= length
+    return max(lengths, default=0)

@@ -1,5 +1,6 @@
 """Sequence packing: a step's examples, concatenated and balanced across the ranks."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,58 +10,64 @@ from stoker.data.examples.encoding import Encoded
 from stoker.data.examples.sets import Selection
 from stoker.kernels.attention import Documents
 
-Group = Sequence[Encoded]  # examples that may begin alike, such as the answers to one prompt
+Group = Sequence[Encoded]  # examples that may share a prefix, such as the answers to one prompt
 # A dummy example: a rank with no data must still join the collectives.
-_FILLER = Encoded(np.zeros(2, np.int64), np.zeros(2, bool))
+_DUMMY = Encoded(np.zeros(2, np.int64), np.zeros(2, bool))
 FIXED_LENGTH_MULTIPLE = 128
-TOKENS_WORTH_A_PASS = 512  # The overhead of one more micro-batch, in tokens.
+MICRO_BATCH_OVERHEAD_TOKENS = 512  # the fixed cost of a micro-batch, in tokens of compute
 
 
 def balance_micro_batches(
     lengths: np.ndarray, capacity: int, ranks: int, pack: bool = True
 ) -> list[list[int]]:
-    """Indices into `lengths` for each micro-batch, balanced, with as many for every rank."""
+    """Returns each micro-batch's indices into `lengths`.
+
+    The micro-batches hold about equal numbers of tokens, and every rank gets as many.
+    """
     longest_first = np.argsort(-lengths, kind="stable").tolist()
     if not pack:
-        parts = [[place] for place in longest_first] or [[]]
-        return parts + [[]] * (-len(parts) % ranks)
-    count = max(-(-int(lengths.sum()) // (capacity * ranks)), 1) * ranks
+        micro_batches = [[index] for index in longest_first] or [[]]
+        return micro_batches + [[]] * (-len(micro_batches) % ranks)
+    count = max(math.ceil(lengths.sum() / (capacity * ranks)), 1) * ranks
     while True:
-        parts = [[] for _ in range(count)]
+        micro_batches = [[] for _ in range(count)]
         loads = np.zeros(count, np.int64)
-        for place in longest_first:
-            parts[lightest := loads.argmin()].append(place)
-            loads[lightest] += lengths[place]
+        for index in longest_first:
+            lightest = loads.argmin()
+            micro_batches[lightest].append(index)
+            loads[lightest] += lengths[index]
         if loads.max() <= max(capacity, lengths.max(initial=0)):
-            return parts
+            return micro_batches
         count += ranks
 
 
 def fixed_length(steps: Sequence[np.ndarray], longest: int, capacity: int, ranks: int) -> int:
-    """One length for all micro-batches: that which wastes least on these steps' examples."""
+    """Chooses one length for all micro-batches: the one that wastes least on these steps."""
     totals = np.array([lengths.sum() for lengths in steps])
     candidates = np.arange(longest, max(capacity, longest) + 1, FIXED_LENGTH_MULTIPLE)
     candidates += -longest % FIXED_LENGTH_MULTIPLE
-    passes = np.ceil(totals[:, None] / (candidates * ranks)).sum(0)
-    return int(candidates[np.argmin(passes * (candidates + TOKENS_WORTH_A_PASS))])
+    counts = np.ceil(totals[:, None] / (candidates * ranks)).sum(0)
+    return int(candidates[np.argmin(counts * (candidates + MICRO_BATCH_OVERHEAD_TOKENS))])
 
 
 def rank_batch(
     examples: Selection, collate: Collator, seq_len: int, pack: bool, length: int | None = None
 ) -> Batch:
-    """With `length`, every micro-batch is padded to it, as compiled code needs."""
+    """Packs this rank's examples. With `length`, each micro-batch is padded to that size."""
     capacity = length or collate.micro_batch_size * seq_len
     micro_batches = []
-    for part in own_parts(examples.column("length"), capacity, collate, pack):
-        own = [[examples.store.read(number)] for number in examples.numbers[part]]
-        micro_batches.append(micro_batch(own, collate, seq_len, length))
+    for indices in rank_micro_batches(examples.column("length"), capacity, collate, pack):
+        groups = [[examples.store.read(number)] for number in examples.numbers[indices]]
+        micro_batches.append(micro_batch(groups, collate, seq_len, length))
     return Batch(micro_batches, examples.tokens)
 
 
-def own_parts(lengths: np.ndarray, capacity: int, collate: Collator, pack: bool) -> list[list[int]]:
-    """Those of this rank's micro-batches."""
-    parts = balance_micro_batches(lengths, capacity, collate.data_size, pack)
-    return parts[collate.data_rank :: collate.data_size]
+def rank_micro_batches(
+    lengths: np.ndarray, capacity: int, collate: Collator, pack: bool
+) -> list[list[int]]:
+    """Returns the indices into `lengths` for each of this rank's micro-batches."""
+    micro_batches = balance_micro_batches(lengths, capacity, collate.dp_size, pack)
+    return micro_batches[collate.dp_rank :: collate.dp_size]
 
 
 def micro_batch(
@@ -68,48 +75,51 @@ def micro_batch(
     collate: Collator,
     seq_len: int,
     length: int | None = None,
-    may_share: bool = False,
+    share_prefix: bool = False,
 ) -> MicroBatch:
-    """Its targets are in the order of the examples. A group's shared prefix is computed once.
+    """Packs the groups into one row. A group's shared prefix is computed only once.
 
-    `may_share` says that the run's other micro-batches have shared prefixes, if this one has none.
+    The targets are in the order of the examples. `share_prefix` says that the run's other
+    micro-batches have shared prefixes, even if this one has none.
     """
-    groups = list(groups) or [[_FILLER]]
+    groups = list(groups) or [[_DUMMY]]
     padding = -sum(map(packed_length, groups)) % (length or collate.token_multiple)
     for start in range(0, padding, seq_len):  # Pad with dummy examples that are masked out.
         size = min(seq_len, padding - start) + 1
         groups.append([Encoded(np.zeros(size, np.int64), np.zeros(size, bool))])
 
-    # First as if nothing were shared: `is_stored` marks the tokens that the row will hold.
+    # Lay out all tokens as if nothing were shared. `first_copy` points each token of a shared
+    # prefix at the group's first copy of it, and only those first copies are stored in the row.
     examples = [example for group in groups for example in group]
     lengths = [len(ids) - 1 for ids, _ in examples]
-    sources, start = np.arange(sum(lengths)), 0
+    first_copy, start = np.arange(sum(lengths)), 0
     for group in groups:
         first, shared = start, _shared_length(group)
         for ids, _ in group:
-            sources[start : start + shared] = np.arange(first, first + shared)
+            first_copy[start : start + shared] = np.arange(first, first + shared)
             start += len(ids) - 1
-    is_stored = sources == np.arange(len(sources))
-    whole = collate.flat(
+    is_stored = first_copy == np.arange(len(first_copy))
+    loss_mask = np.concatenate([mask[1:] for _, mask in examples])
+    unshared = collate.flat(
         tokens=np.concatenate([ids[:-1] for ids, _ in examples])[is_stored],
-        following=np.concatenate([ids[1:] for ids, _ in examples]),
-        loss_mask=(loss_mask := np.concatenate([mask[1:] for _, mask in examples])),
+        next_tokens=np.concatenate([ids[1:] for ids, _ in examples]),
+        loss_mask=loss_mask,
         positions=np.concatenate([np.arange(length) for length in lengths])[is_stored],
         documents=Documents.of_lengths(lengths, seq_len),
     )
-    # One compiled graph then serves both kinds.
-    if is_stored.all() and not (may_share and collate.fixed_shapes):
-        return whole
-    spread = (is_stored.cumsum() - 1)[sources]
-    indices = collate.tensor(spread), collate.tensor(np.flatnonzero(is_stored))
-    return whole._replace(
-        target_indices=collate.tensor(spread[loss_mask]),
-        documents=whole.documents._replace(shared_prefixes=indices),
+    # Compiled code gets the indices even if nothing is shared, so that one graph serves both cases.
+    if is_stored.all() and not (share_prefix and collate.fixed_shapes):
+        return unshared
+    row_index = (is_stored.cumsum() - 1)[first_copy]
+    indices = collate.tensor(row_index), collate.tensor(np.flatnonzero(is_stored))
+    return unshared._replace(
+        target_indices=collate.tensor(row_index[loss_mask]),
+        documents=unshared.documents._replace(shared_prefixes=indices),
     )
 
 
 def packed_length(group: Group) -> int:
-    """The tokens that it takes up in a micro-batch. An example's last token is no input."""
+    """Counts a group's tokens in a micro-batch. An example's last token is not an input."""
     return sum(len(ids) - 1 for ids, _ in group) - (len(group) - 1) * _shared_length(group)
 
 

@@ -1,4 +1,4 @@
-"""What every prompt template gives: turns as text, in pieces that say where the loss falls."""
+"""The interface of prompt templates: turns become pieces of text that say where the loss falls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,21 +10,26 @@ from stoker.data.tokenizer.base import Tokenizer, any_of
 
 
 class Piece(NamedTuple):
-    """Special tokens are parsed only in a frame, and only where one piece spells all of one."""
+    """A stretch of an example's text.
+
+    A "frame" is text from a template. Special tokens are parsed only there, and only if one piece
+    spells the whole token. A "source" or "target" is the user's text, and stays plain text. The
+    loss falls on "target" and "target_frame".
+    """
 
     text: str
     kind: Literal["frame", "source", "target", "target_frame"]
 
 
 class Rendered(NamedTuple):
-    """The text of one example. Its turns say which answers it trains."""
+    """The text of one example. `Turn.trained` marks the answers that have a loss in it."""
 
     turns: Sequence[Turn]
     pieces: list[Piece]
 
 
 class Template(ABC):
-    full_source = ""  # Jinja text that can write whatever a row may hold
+    full_source = ""  # the Jinja text, adapted to write system prompts and tools
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -32,40 +37,36 @@ class Template(ABC):
 
     @abstractmethod
     def pieces(self, turns: Sequence[Turn]) -> list[Piece]:
-        """Up to the last answer's end token; or, after a question, to where its answer starts."""
+        """Renders through the last answer's end token, or as a prompt if a question is last."""
 
     def examples(self, turns: Sequence[Turn]) -> list[Rendered]:
-        """As few as train every answer after the prompt that it would be served with."""
+        """Renders the fewest examples in which each answer follows its inference prompt."""
         return [Rendered(turns, self.pieces(turns))]
 
     def needs_full_source(self, turns: Sequence[Turn]) -> bool:
         return not all(turn.is_plain for turn in turns)
 
     def is_templated(self, turns: Sequence[Turn]) -> bool:
-        """Whether the question is a prompt that the model's chat template has already written."""
+        """Tells whether the question is already a prompt in the model's chat template."""
         return False
 
-    def without_spelled_ends(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        """Without the spellings of start and end tokens that the template writes as tokens."""
+    def without_start_and_end(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """Strips start and end tokens from the turns' text, as the template adds them."""
         return turns
 
     def thinking_switch(self) -> str | None:
-        """The template's variable that allows reasoning, if its usual prompt forbids it."""
+        """Returns the template's variable that turns reasoning on, if it is off by default."""
         return None
 
     def _end_tokens(self) -> Sequence[str]:
         return ()
 
-    @property
+    @cached_property
     def stop_ids(self) -> list[int]:
-        """The tokens that end an answer or a tool call, and all that the base model stops at."""
+        """Lists the tokens that end an answer or a tool call, and the base model's EOS ids."""
         tokenizer = self.tokenizer
-        ends = [tokenizer.special_ids[end] for end in self._end_tokens()]
-        return list(
-            dict.fromkeys(
-                [*(ends or [tokenizer.end_id]), *tokenizer.base_end_ids, tokenizer.end_id]
-            )
-        )
+        ends = [tokenizer.special_ids[end] for end in self._end_tokens()] or [tokenizer.end_id]
+        return list(dict.fromkeys([*ends, *tokenizer.base_end_ids, tokenizer.end_id]))
 
     @cached_property
     def stop_tokens(self) -> list[str]:
@@ -74,11 +75,11 @@ class Template(ABC):
 
     def _stripped(self, turns: Sequence[Turn], start: str) -> list[Turn]:
         stripped = list(turns)
-        for at, turn in enumerate(turns):
-            text = turn.content if at else without_start(turn.content, start)
+        for index, turn in enumerate(turns):
+            text = turn.content if index else without_start(turn.content, start)
             text = without_endings(text, self.stop_tokens) if turn.is_answer else text
             if len(text) < len(turn.content):
-                stripped[at] = turn._replace(content=text)
+                stripped[index] = turn._replace(content=text)
         return stripped
 
 
@@ -89,7 +90,7 @@ def without_start(text: str, start: str) -> str:
 
 
 def without_endings(text: str, endings: Sequence[str]) -> str:
-    """White space between and after them goes too."""
+    """Strips any of these endings, and the white space between and after them."""
     trimmed = text.rstrip()
     while ending := next((ending for ending in endings if ending and trimmed.endswith(ending)), ""):
         text = trimmed.removesuffix(ending)

@@ -10,20 +10,26 @@ from stoker import console
 from stoker.config.settings import DataSettings
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow, ColumnTemplate
-from stoker.data.examples import shapes, transcripts
-from stoker.data.examples.shapes import Shapes, WrongKindOfData
-from stoker.data.examples.template_kwargs import KWARGS_COLUMNS, with_row_kwargs
-from stoker.data.examples.turns import Turn, holds_something, looks_like_turns
-from stoker.data.pretrain.documents import refuse_unless_skipping
+from stoker.data.examples import messages, shapes
+from stoker.data.examples.shapes import Shapes, WrongKindOfData, starts_with_turns
+from stoker.data.examples.turns import Turn, holds_something
+from stoker.data.pretrain.documents import name_files, refuse_unless_skipping
 from stoker.data.readers import Columns, Record, is_plain_text, read_records
-from stoker.data.readers.base import from_json_cell
 from stoker.errors import StokerError
+from stoker.i18n import Message, message_of
 
-# This much is searched for a row that makes chats of pairs.
-FILES_LOOKED_AT, ROWS_LOOKED_AT = 8, 10_000
+FILES_SEARCHED_FOR_CHATS = 8
+_CHAT_COLUMNS = {"instruction", *shapes.CHAT_EXTRAS}
+_CHAT_COLUMNS |= {shape[0] for shape in (*shapes.CONVERSATIONS, *messages.MOSS_SHAPES)}
+
+
+class PreferenceRowsError(StokerError):
+    """A file of preference pairs was given where each row must have one answer."""
 
 
 class Row(NamedTuple):
+    """One row as turns, or the problem that kept it from being read. `place` is like "line 3"."""
+
     file: Path
     place: str
     turns: Sequence[Turn] = ()
@@ -33,128 +39,162 @@ class Row(NamedTuple):
     columns: Mapping[str, Any] = {}
 
     @property
-    def whole_place(self) -> str:
+    def file_and_place(self) -> str:
         return f"{console.printable(self.file.name)} {self.place}"
 
 
-def has_columns(file: Path, named: DataSettings, data: DataSettings) -> bool:
-    """Whether a file, read as `data` says, has the columns that an earlier run `named`."""
-    if not (named.source or named.target or named.format == "pairs") or is_plain_text(file, data):
+def has_columns(file: Path, earlier: DataSettings, data: DataSettings) -> bool:
+    """Tells whether a file, read as `data` says, has the columns that an earlier run used."""
+    used_pairs = earlier.source or earlier.target or earlier.format == "pairs"
+    if not used_pairs or is_plain_text(file, data):
         return False
-    return first_record(file, Shapes(named).columns, data) is not None
+    return first_record(file, Shapes.for_data(earlier).columns, data) is not None
 
 
 def first_record(file: Path, columns: Columns, data: DataSettings) -> Record | None:
-    """None if it cannot be read. The reason is reported when all of the file is."""
+    """Returns None if it cannot be read. The reason is reported when the whole file is read."""
     with (
         contextlib.suppress(StokerError),
         contextlib.closing(read_records(file, columns, data)) as records,
     ):
-        return next((each for each in itertools.islice(records, 1) if not each.problem), None)
+        return next((record for record in itertools.islice(records, 1) if not record.problem), None)
     return None
 
 
 def detect_format(files: Sequence[Path], data: DataSettings) -> str:
-    """From each file's first readable row. Example columns win, unless `data.text` was set."""
+    """Returns "text", "pairs" or "chat", judging by each file's first readable row."""
     tables = [file for file in files if not is_plain_text(file, data)]
-    if data.source or data.target:
-        first = first_record(tables[0], Shapes(data).columns, data) if tables else None
-        return "chat" if first and data.reader_version > 1 and _has_turns(first) else "pairs"
     if not tables:
-        return "text"
-    known = Shapes(data)
-    examples, text = known.columns, tuple(ColumnTemplate(data.text).columns)
-    choices = list(examples.choices)
-    is_usual = data.text == DataSettings.text
-    choices.insert(len(shapes.CONVERSATIONS + shapes.PAIRS) if is_usual else 0, text)
-    remedy = f"{shapes.REMEDY}, or plain text with --data.text"
-    extras = [name for name in examples.optional if name in shapes.CHAT_EXTRAS]
-    bare = text[0] if len(text) == 1 else None
-    columns = Columns(choices, remedy, extras, bare, examples.nested, holds=examples.holds)
-    columns.last_resorts = [*examples.last_resorts, text]
-    formats, is_empty = {"text"}, len(tables) == len(files)
+        return "pairs" if data.source or data.target else "text"
+    parser = Shapes.for_data(data)
+    if parser.is_named:
+        first = first_record(tables[0], parser.columns, data)
+        return parser.format_of_named(first) if first else "pairs"
+    text_columns = tuple(ColumnTemplate(data.text).columns)
+    columns = _text_or_example_columns(parser, text_columns)
+
+    def format_of(record: Record) -> str:
+        if record.values.keys() >= set(text_columns):
+            return "text"
+        is_chat = starts_with_turns(record) or record.values.keys() & _CHAT_COLUMNS
+        return "chat" if is_chat else "pairs"
+
+    formats = set()
+    is_empty = len(tables) == len(files)
     for file in tables:
         with contextlib.closing(read_records(file, columns, data)) as records:
             for record in records:
                 is_empty = False
-                if not record.problem:
-                    formats.add(own := _format_of(record, text))
-                    if own == "pairs" and known.is_current and file in tables[:FILES_LOOKED_AT]:
-                        formats.add(_later_format(records, lambda r: _format_of(r, text)))
-                    break
-                refuse_unless_skipping(data, file, record.place, record.problem)
+                if record.problem:
+                    refuse_unless_skipping(data, file, record.place, record.problem)
+                    continue
+                formats.add(format_of(record))
+                is_searched = file in tables[:FILES_SEARCHED_FOR_CHATS]
+                may_have_chats = is_searched and format_of(record) == "pairs"
+                if may_have_chats and _has_chat_row(records, parser, format_of):
+                    formats.add("chat")
+                break
     if is_empty:
-        others = " or the other files" if len(files) > 1 else ""
-        raise StokerError(f"There is no text in {files[0]}{others}: no row holds anything.")
-    return next(each for each in ("chat", "pairs", "text") if each in formats)
+        raise StokerError(
+            "There is no text in {files}: no row holds anything.", files=name_files(files)
+        )
+    return next((name for name in ("chat", "pairs") if name in formats), "text")
 
 
-def detect_framing(file: Path, known: Shapes) -> dict[str, Any]:
-    """The settings that a file of prompts or preferences implies."""
-    data = known.data
-    if is_plain_text(file, data) or not (first := first_record(file, known.columns, data)):
+def _text_or_example_columns(parser: Shapes, text_columns: tuple[str, ...]) -> Columns:
+    """The best-known shapes of examples win over a text column, unless `data.text` was set."""
+    examples = parser.columns
+    choices = list(examples.choices)
+    is_default = parser.data.text == DataSettings.text
+    choices.insert(len(shapes.CONVERSATIONS + shapes.PAIRS) if is_default else 0, text_columns)
+    return Columns(
+        choices,
+        Message("{remedy}, or plain text with --data.text", remedy=shapes.REMEDY),
+        optional=[name for name in examples.optional if name in shapes.CHAT_EXTRAS],
+        bare=text_columns[0] if len(text_columns) == 1 else None,
+        nested=examples.nested,
+        holds=examples.holds,
+        last_resorts=[*examples.last_resorts, text_columns],
+    )
+
+
+def detect_settings(file: Path, parser: Shapes) -> dict[str, Any]:
+    """Returns the `data` settings that a file of prompts or preferences implies."""
+    data = parser.data
+    if is_plain_text(file, data) or not (first := first_record(file, parser.columns, data)):
         return {"format": "pairs"}
-    framing = known.framing(first.values)
-    if framing["format"] == "pairs" and known.is_current:
-        with contextlib.closing(read_records(file, known.columns, data)) as records:
-            if _later_format(records, lambda r: known.framing(r.values)["format"]) == "chat":
+
+    def format_of(record: Record) -> str:
+        return parser.implied_settings(record.values)["format"]
+
+    settings = parser.implied_settings(first.values)
+    if settings["format"] == "pairs":
+        with contextlib.closing(read_records(file, parser.columns, data)) as records:
+            if _has_chat_row(records, parser, format_of):
                 return {"format": "chat"}
-    return framing
+    return settings
 
 
-def _later_format(records: Iterator[Record], format_of: Callable[[Record], str]) -> str:
-    """A table has a column that any row has, such as `system`. So later rows count in JSON too."""
-    with contextlib.suppress(StokerError):  # It is reported when the rows are checked.
-        readable = (row for row in itertools.islice(records, ROWS_LOOKED_AT) if not row.problem)
-        if "chat" in map(format_of, readable):
-            return "chat"
-    return "pairs"
-
-
-def _format_of(record: Record, text: Sequence[str]) -> str:
-    if record.values.keys() >= set(text):
-        return "text"
-    of_chats = {"instruction", *(name for (name,) in shapes.CONVERSATIONS), *shapes.CHAT_EXTRAS}
-    of_chats |= {shape[0] for shape in transcripts.MOSS_SHAPES}
-    return "chat" if _has_turns(record) or record.values.keys() & of_chats else "pairs"
-
-
-def _has_turns(record: Record) -> bool:
-    return looks_like_turns(from_json_cell(next(iter(record.values.values()))))
+def _has_chat_row(
+    records: Iterator[Record], parser: Shapes, format_of: Callable[[Record], str]
+) -> bool:
+    """Looks past the first row: in JSON, unlike CSV, only a later row may show a `system`."""
+    with contextlib.suppress(StokerError):  # Errors are reported when the rows are checked.
+        searched = itertools.islice(records, parser.rows_searched_for_chats)
+        return any(format_of(record) == "chat" for record in searched if not record.problem)
+    return False
 
 
 def read_rows(
-    files: Sequence[Path], known: Shapes, account: Account, label: str
+    files: Sequence[Path], parser: Shapes, account: Account, label: str
 ) -> Generator[Row, None, None]:
-    data, done = known.data, 0
+    """Yields every row, broken ones too, under a progress bar with this label."""
+    bytes_done = 0
     with console.progress_bar(label, sum(file.stat().st_size for file in files)) as show:
+
+        def on_position(position: int) -> None:
+            show(bytes_done + position)
+
         for file in files:
-            if is_plain_text(file, data):
-                raise StokerError(f"{file} is plain text, with no source and target to learn from.")
-            for record in read_records(file, known.columns, data, lambda at: show(done + at)):  # noqa: B023
+            if is_plain_text(file, parser.data):
+                raise StokerError(
+                    "{file} is plain text, with no source and target to learn from.", file=file
+                )
+            for record in read_records(file, parser.columns, parser.data, on_position):
                 try:
-                    yield _row(file, record, known, account)
+                    yield _row(file, record, parser, account)
                 except BadRow as error:
-                    yield Row(file, record.place, problem=str(error), lines=record.lines)
+                    yield Row(file, record.place, problem=message_of(error), lines=record.lines)
                 except WrongKindOfData as error:
-                    raise StokerError(f"{file} cannot be used as it is: {error}.") from None
-            done += file.stat().st_size
+                    raise _wrong_kind_error(file, error) from None
+            bytes_done += file.stat().st_size
 
 
-def _row(file: Path, record: Record, known: Shapes, account: Account) -> Row:
+def _wrong_kind_error(file: Path, error: WrongKindOfData) -> StokerError:
+    message = Message("{file} cannot be used as it is: {error}.", file=file, error=error)
+    is_preferences = message_of(error) in (shapes.PREFERENCES, shapes.PREFERENCE_CHATS)
+    return PreferenceRowsError(message) if is_preferences else StokerError(message)
+
+
+def _row(file: Path, record: Record, parser: Shapes, account: Account) -> Row:
     if record.problem:
         raise BadRow(record.problem)
-    found, others = record.columns.found, record.columns.others
-    turns, left, fields, rejected, columns = known.turns(record.values, others)
-    if known.reads_template_kwargs:
-        turns, rejected = (list(with_row_kwargs(side, record.values)) for side in (turns, rejected))
-        left = {column: value for column, value in left.items() if column not in KWARGS_COLUMNS}
-    used = [name for column, name in found.items() if column not in left]
-    # A reward function is given even the empty ones.
-    unused = [found[column] for column, value in left.items() if columns or holds_something(value)]
-    unused = [name for name in unused if name not in used]
-    if columns and record.tagged:
-        given = {c: record.tagged[n] for c, n in found.items() if c.casefold() == n.casefold()}
-        columns = {**columns, "row": {c: given.get(c, v) for c, v in columns["row"].items()}}
-    account.add_columns(used, [*others, *unused, *(f"{used[0]}.{field}" for field in fields)])
-    return Row(file, record.place, turns, rejected=rejected, columns=columns)
+    name_in_file, unread = record.columns.name_in_file, record.columns.others
+    parsed = parser.apply_template_kwargs(parser.turns(record.values, unread), record.values)
+    reward_columns = parsed.columns
+    used = [name for column, name in name_in_file.items() if column not in parsed.unused]
+    unused = [
+        name_in_file[column]
+        for column, value in parsed.unused.items()
+        # A reward function is given even the empty columns.
+        if (reward_columns or holds_something(value)) and name_in_file[column] not in used
+    ]
+    if reward_columns and record.tagged:  # Rewards get dates and sets as Python objects.
+        tagged = {
+            c: record.tagged[n] for c, n in name_in_file.items() if c.casefold() == n.casefold()
+        }
+        row = {column: tagged.get(column, value) for column, value in reward_columns["row"].items()}
+        reward_columns = {**reward_columns, "row": row}
+    unused_fields = (f"{used[0]}.{field}" for field in parsed.unused_fields)
+    account.add_columns(used, [*unread, *unused, *unused_fields])
+    return Row(file, record.place, parsed.turns, rejected=parsed.rejected, columns=reward_columns)

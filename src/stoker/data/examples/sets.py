@@ -9,20 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from stoker import console
-from stoker.config.recipe import DataFacts
 from stoker.config.settings import DataSettings, Settings
 from stoker.data.cache import Cache
 from stoker.data.examples.building import ROWS_AT_ONCE, ExampleBuilder
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.store import ExampleStore
-from stoker.data.formats import encoder_for, serve_as_trained
+from stoker.data.prompt_format import encoder_for, serve_as_trained
+from stoker.data.run_data import DataFacts
 from stoker.data.shuffle import derive_seed, permute
 from stoker.data.sources import find_tables, require_paths
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
 
-HELD_OUT_FRACTION, SMALL_SET_FRACTION, ENOUGH_HELD_OUT, MOST_HELD_OUT = 0.02, 0.1, 64, 1000
-FOR_TEXT_ALONE = ("weights", "split", "mask_after_end")
+# The validation set is 2% of the rows, and at most 1,000. Small data gives up to 10%, to reach 64.
+HELD_OUT_FRACTION, MAX_HELD_OUT = 0.02, 1000
+SMALL_SET_FRACTION, ENOUGH_HELD_OUT = 0.1, 64
+PRETRAINING_SETTINGS = ("weights", "split", "mask_after_end")
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Selection:
 
     store: ExampleStore
     numbers: np.ndarray
-    span: int = 1  # A preference pair is two examples in a row, and has the number of the first.
+    span: int = 1  # A preference pair spans two examples, and has the index of the first.
 
     @classmethod
     def whole(cls, store: ExampleStore, span: int = 1) -> "Selection":
@@ -41,25 +43,28 @@ class Selection:
         return len(self.numbers)
 
     def column(self, name: str, member: int = 0) -> np.ndarray:
+        """Returns one field of `EXAMPLE_ROW`. `member` 1 is the rejected side of a pair."""
         return self.store.rows[name][self.numbers + member]
 
     @property
     def tokens(self) -> int:
         return sum(int(self.column("length", n).sum(dtype=np.int64)) for n in range(self.span))
 
-    def __getitem__(self, places: np.ndarray | slice) -> "Selection":
-        return Selection(self.store, self.numbers[places], self.span)
+    def __getitem__(self, indices: np.ndarray | slice) -> "Selection":
+        return Selection(self.store, self.numbers[indices], self.span)
 
-    def shuffled(self, places: range, seed: int) -> "Selection":
-        """The examples at these indices of the training order, which is reshuffled each epoch."""
-        epochs, within = np.divmod(np.array(places), len(self))
+    def shuffled(self, indices: range, seed: int) -> "Selection":
+        """Returns the examples at these indices of the training order, reshuffled each epoch."""
+        epochs, within = np.divmod(np.array(indices), len(self))
         for epoch in np.unique(epochs).tolist():
-            mine = epochs == epoch
-            within[mine] = permute(within[mine], len(self), derive_seed(seed, "examples", epoch))
+            in_epoch = epochs == epoch
+            epoch_seed = derive_seed(seed, "examples", epoch)
+            within[in_epoch] = permute(within[in_epoch], len(self), epoch_seed)
         return self[within]
 
-    def thinned(self, most_tokens: int) -> "Selection":
-        count = min(len(self), -(-len(self) * most_tokens // max(self.tokens, 1)))
+    def subsampled(self, max_tokens: int) -> "Selection":
+        """Returns an evenly spaced subset of about `max_tokens` tokens."""
+        count = min(len(self), -(-len(self) * max_tokens // max(self.tokens, 1)))
         return self[np.arange(count) * len(self) // max(count, 1)]
 
 
@@ -99,43 +104,45 @@ def open_examples(
     settings: Settings,
     tokenizer: Tokenizer,
     cache: Cache,
-    kind: type[ExampleBuilder] = ExampleBuilder,
+    builder_class: type[ExampleBuilder] = ExampleBuilder,
 ) -> ExampleSet:
     data = settings.data
-    for name in FOR_TEXT_ALONE:
+    for name in PRETRAINING_SETTINGS:
         if getattr(data, name):
-            raise StokerError(f"data.{name} is for plain text, and not for pairs or chats.")
+            raise StokerError(
+                "data.{name} is for plain text, and not for pairs or chats.", name=name
+            )
 
-    def checked(files: Sequence[Path], is_training: bool = False) -> Selection:
+    def build(files: Sequence[Path], is_training: bool = False) -> Selection:
         encoder = encoder_for(tokenizer, data)
-        store = cache.examples(kind.for_run(files, settings, encoder))
+        store = cache.examples(builder_class.for_run(files, settings, encoder))
         store.account.show(has_rewards=store.has_columns)
         serve_as_trained(encoder, store.tally, data, is_training)
-        return Selection.whole(store, kind.examples_a_row)
+        return Selection.whole(store, builder_class.examples_per_row)
 
-    # Both are looked for first, so that a misspelled name does not wait for the tokenising.
+    # Find the validation files before tokenising, so that a misspelled name fails at once.
     found = find_tables(require_paths(data.path), data).show("train")
     eval_files = found.validation
     if data.eval_path:
         eval_files = find_tables(data.eval_path, data, "validation").show("validation").files
-    everything = checked(found.files, is_training=True)
+    everything = build(found.files, is_training=True)
     encoder = encoder_for(tokenizer, data)  # The rows may have changed the template.
     if eval_files:
-        return ExampleSet(tokenizer, encoder, everything, checked(eval_files))
-    held = _held_out(everything.column("source_hash"))
-    held &= settings.eval.tokens != 0
-    return ExampleSet(tokenizer, encoder, everything[~held], everything[held])
+        return ExampleSet(tokenizer, encoder, everything, build(eval_files))
+    is_held_out = _held_out(everything.column("source_hash"))
+    is_held_out &= settings.eval.tokens != 0
+    return ExampleSet(tokenizer, encoder, everything[~is_held_out], everything[is_held_out])
 
 
 def sampled_lengths(
-    data: DataSettings, tokenizer: Tokenizer, most: int, kind: type[ExampleBuilder]
+    data: DataSettings, tokenizer: Tokenizer, max_tokens: int, builder_class: type[ExampleBuilder]
 ) -> list[int]:
-    """The token counts of the first rows that fit in `most` tokens, once shortened."""
+    """Returns the token counts of the first rows, truncated to `max_tokens`."""
     data = replace(data, too_long="cut_middle", skip_broken=True)
-    # Any fault in the data is reported when all of it is read.
+    # Any error in the data is reported later, when all of it is read.
     with console.muted(), contextlib.suppress(StokerError):
         files = find_tables(require_paths(data.path), data).files
-        examples = kind(files, data, encoder_for(tokenizer, data), most).examples()
+        examples = builder_class(files, data, encoder_for(tokenizer, data), max_tokens).examples()
         return [len(example.encoded.ids) for example in itertools.islice(examples, ROWS_AT_ONCE)]
     return []
 
@@ -143,8 +150,8 @@ def sampled_lengths(
 def _held_out(hashes: np.ndarray) -> np.ndarray:
     """Holds out by source hash, so that rows with the same source never straddle the split."""
     count = len(hashes)
-    wanted = max(HELD_OUT_FRACTION * count, min(SMALL_SET_FRACTION * count, ENOUGH_HELD_OUT), 1)
-    wanted = min(wanted, MOST_HELD_OUT)
+    target = max(HELD_OUT_FRACTION * count, min(SMALL_SET_FRACTION * count, ENOUGH_HELD_OUT), 1)
+    target = min(target, MAX_HELD_OUT)
     _, group, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
-    sizes[sizes > min(2 * wanted, count / 2)] = 0
-    return ((sizes > 0) & (np.cumsum(sizes) - sizes < wanted))[group]
+    sizes[sizes > min(2 * target, count / 2)] = 0  # A source with this many rows stays in training.
+    return ((sizes > 0) & (np.cumsum(sizes) - sizes < target))[group]

@@ -1,9 +1,8 @@
-"""Examples on disk: a token store with one example a document, and a loss mask beside it."""
+"""Examples on disk: a token store with one document per example, and a loss mask beside it."""
 
 import hashlib
 import json
 from dataclasses import asdict
-from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ from stoker import console, files
 from stoker.data.account import Account
 from stoker.data.examples.building import ExampleBuilder, Tally
 from stoker.data.examples.encoding import Encoded
+from stoker.data.examples.turns import json_default
 from stoker.data.pretrain import indexed
 from stoker.data.pretrain.store import store_file
-from stoker.data.readers.python_values import revived
+from stoker.data.readers.python_values import from_tag
 from stoker.errors import StokerError, require_version
 
 EXAMPLES_FORMAT, EXAMPLES_VERSION = "stoker-examples", 2
@@ -36,20 +36,21 @@ class ExampleStore:
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
         self.index = indexed.IndexedTokens(prefix)
-        info = files.read_json(path := store_file(prefix, "json"))
+        path = store_file(prefix, "json")
+        info = files.read_json(path)
         require_version(info.get("version"), EXAMPLES_VERSION, path)
         self.fingerprint: str = info["fingerprint"]
         self.file_names: list[str] = info["files"]
+        # For each file, whether its places count "line"s or "row"s.
         self.units: list[str] = info.get("units", ["line"] * len(self.file_names))
         self.tally, self.account = Tally(**info["tally"]), Account(**info.get("account", {}))
         mask, rows = store_file(prefix, "mask"), store_file(prefix, "rows")
         sizes = len(self.index.tokens), len(self.index) * EXAMPLE_ROW.itemsize
         if (mask.stat().st_size, rows.stat().st_size) != sizes:
-            raise StokerError(f"{mask} or {rows} is truncated.")
-        if (size := info.get("column_bytes")) and size != store_file(
-            prefix, "columns"
-        ).stat().st_size:
-            raise StokerError(f"{store_file(prefix, 'columns')} is truncated.")
+            raise StokerError("{mask} or {rows} is truncated.", mask=mask, rows=rows)
+        columns = store_file(prefix, "columns")
+        if info.get("column_bytes") and info["column_bytes"] != columns.stat().st_size:
+            raise StokerError("{path} is truncated.", path=columns)
         self._mask = np.asarray(np.memmap(mask, bool, "r"))
         self.rows = np.asarray(np.memmap(rows, EXAMPLE_ROW, "r"))
 
@@ -65,10 +66,10 @@ class ExampleStore:
         return Encoded(self.index.tokens[span].astype(np.int64), self._mask[span])
 
     def columns(self, number: int) -> dict[str, Any]:
-        """Of a prompt: the rest of its row."""
+        """Returns the rest of a prompt's row, for the reward functions."""
         text, ends = self._column_lines
         line = text[ends[number - 1] if number else 0 : ends[number]].tobytes()
-        return json.loads(line, object_hook=revived)
+        return json.loads(line, object_hook=from_tag)
 
     @cached_property
     def _column_lines(self) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +84,7 @@ class ExampleStore:
 
 def write_examples(builder: ExampleBuilder, prefix: Path) -> ExampleStore:
     dtype = indexed.token_dtype(builder.encoder.tokenizer.vocab_size)
-    numbers = {file: number for number, file in enumerate(builder.files)}
+    file_indices = {file: number for number, file in enumerate(builder.files)}
     digest, units = hashlib.sha256(), dict.fromkeys(builder.files, "line")
     with indexed.building_store(prefix, "json", "mask", "rows", "columns") as partial:
         with (
@@ -98,12 +99,11 @@ def write_examples(builder: ExampleBuilder, prefix: Path) -> ExampleStore:
                     file.write(content.data)
                     digest.update(content.data)
                 if example.columns is not None:
-                    columns.write(
-                        text := json.dumps(example.columns, default=_plain).encode() + b"\n"
-                    )
+                    text = json.dumps(example.columns, default=json_default).encode() + b"\n"
+                    columns.write(text)
                     digest.update(text)
                 units[example.row.file], line = example.row.place.split()[:2]
-                place = numbers[example.row.file], int(line)
+                place = file_indices[example.row.file], int(line)
                 row = example.source_hash, example.row_hash, len(ids), loss_mask.sum(), *place
                 rows.write(np.array(row, EXAMPLE_ROW).tobytes())
         indexed.write_index(partial["idx"], dtype, partial["rows"], EXAMPLE_ROW)
@@ -119,8 +119,3 @@ def write_examples(builder: ExampleBuilder, prefix: Path) -> ExampleStore:
         }
         partial["json"].write_text(json.dumps(info) + "\n")
     return ExampleStore(prefix)
-
-
-def _plain(value: object) -> float | str:
-    """Readers keep fractions as decimals, and Parquet has dates."""
-    return float(value) if isinstance(value, Decimal) else str(value)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker.data.column_template import BadRow, as_text
 from stoker.data.readers.base import from_json_cell
+from stoker.i18n import Message
 
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -25,15 +26,17 @@ _FLAGS = {
     **dict.fromkeys(("false", "0", "0.0", "no", "否"), False),
 }
 
+_CONVERSATION = Message("the conversation")
+
 
 class Turn(NamedTuple):
     role: str  # system, user, assistant or tool; or "tools", a first turn that defines them
     content: str
     functions: Sequence[Mapping[str, Any]] = ()  # an answer's tool calls, or the definitions
     reasoning: str = ""
-    trained: bool = True
+    trained: bool = True  # whether an answer counts in the loss
     extra: Mapping[str, str] = {}  # which call a tool's result answers
-    template_kwargs: Mapping[str, Any] = {}  # its row's, such as `enable_thinking`
+    template_kwargs: Mapping[str, Any] = {}  # the row's variables, such as `enable_thinking`
 
     @property
     def is_answer(self) -> bool:
@@ -61,12 +64,12 @@ def looks_like_turns(value: Any) -> bool:
 
 
 def read_turns(messages: Any, unused: list[str]) -> list[Turn]:
-    """Adds to `unused` the fields that hold something and are not read."""
+    """Reads OpenAI's and ShareGPT's messages. Adds to `unused` the filled fields not read."""
     turns: list[Turn] = []
-    for message in as_list(messages, "the conversation"):
+    for message in as_list(messages):
         fields = fields_of(message)
         for turn in _turns_of(fields):
-            if turn.is_answer and turn.functions and turns and _goes_on(turns[-1], turn):
+            if turn.is_answer and turn.functions and turns and _continues(turns[-1], turn):
                 turns[-1] = turns[-1]._replace(functions=[*turns[-1].functions, *turn.functions])
             else:
                 turns.append(turn)
@@ -74,14 +77,14 @@ def read_turns(messages: Any, unused: list[str]) -> list[Turn]:
     return turns
 
 
-def _goes_on(before: Turn, call: Turn) -> bool:
+def _continues(before: Turn, call: Turn) -> bool:
     """Some forms give each call a turn of its own. Templates want one turn with all the calls."""
     is_bare = not (call.content or call.reasoning)
     return is_bare and before.is_answer and before.trained == call.trained
 
 
 def _turns_of(fields: dict[str, Any]) -> Iterator[Turn]:
-    """Removes from `fields` those that it reads."""
+    """Yields the turns of one message, and removes from `fields` each field that it reads."""
     if exchange := exchange_of(fields):
         if (system := as_text(fields.pop("system", None))).strip():
             yield Turn("system", system)
@@ -91,7 +94,7 @@ def _turns_of(fields: dict[str, Any]) -> Iterator[Turn]:
     role = require_role(fields, [*ROLES, *CALL_ROLES])
     _take(fields, "role", "from")
     if not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
-        raise BadRow("a turn has neither `content` nor `value`")
+        raise BadRow(Message("a turn has neither `content` nor `value`"))
     content = _take(fields, "content", "value")
     if role in CALL_ROLES:
         yield Turn("assistant", "", _calls(content), trained=_is_trained(fields))
@@ -110,7 +113,7 @@ def _turns_of(fields: dict[str, Any]) -> Iterator[Turn]:
         if (text := _content(content)) or not tools:
             yield Turn(ROLES[role], text)
     for name in WEIGHT_FIELDS:
-        if as_flag(fields.get(name)) is False:  # It asks for what such a turn gets anyway.
+        if as_flag(fields.get(name)) is False:  # Only answers have a loss, so 0 is a no-op.
             del fields[name]
 
 
@@ -133,7 +136,7 @@ def _answer(content: Any, fields: dict[str, Any]) -> Turn:
 
 def fields_of(message: Any) -> dict[str, Any]:
     if not isinstance(message, dict):
-        raise BadRow("each turn should be an object with a role and its content")
+        raise BadRow(Message("each turn should be an object with a role and its content"))
     return {key.strip().lower(): value for key, value in message.items()}
 
 
@@ -142,7 +145,7 @@ def _role(fields: Mapping[str, Any]) -> str:
 
 
 def exchange_of(fields: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The names of the question and the answer, if this one object holds both."""
+    """Returns the names of the question and answer fields, if this one object holds both."""
     pairs = (pair for pair in EXCHANGES if fields.keys() >= set(pair))
     return None if _role(fields) else next(pairs, None)
 
@@ -154,8 +157,14 @@ def holds_answer(fields: Mapping[str, Any]) -> bool:
 
 def require_role(fields: Mapping[str, Any], known: Sequence[str]) -> str:
     if (role := _role(fields)) not in known:
-        has = f"the role {role[:40]!r}" if role else "no role"
-        raise BadRow(f"a turn has {has}, and not one of {', '.join(known)}")
+        roles = ", ".join(known)
+        if not role:
+            raise BadRow(Message("a turn has no role, and not one of {roles}", roles=roles))
+        raise BadRow(
+            Message(
+                "a turn has the role {role!r}, and not one of {roles}", role=role[:40], roles=roles
+            )
+        )
     return role
 
 
@@ -170,17 +179,26 @@ def holds_something(value: Any) -> bool:
 
 def _is_trained(fields: dict[str, Any]) -> bool:
     if _take(fields, "train_detail", "training_detail"):
-        raise BadRow("a turn's `train_detail` masks part of it, and Stoker masks only whole turns")
+        raise BadRow(
+            Message("a turn's `train_detail` masks part of it, and Stoker masks only whole turns")
+        )
     weight = _take(fields, *WEIGHT_FIELDS)
-    if weight is None:
-        return True
-    if (flag := as_flag(weight)) is None:
-        raise BadRow(f"a turn has a weight of {str(weight)[:40]}, which should be 0 or 1")
+    return weight is None or require_flag("weight", weight)
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if (flag := as_flag(value)) is None:
+        shown = str(value)[:40]
+        raise BadRow(
+            Message(
+                "a turn has a {name} of {value}, which should be 0 or 1", name=name, value=shown
+            )
+        )
     return flag
 
 
 def as_flag(value: Any) -> bool | None:
-    """As JSON, a spreadsheet or pandas may spell one."""
+    """Reads a boolean as JSON, a spreadsheet or pandas spells it. Other values give None."""
     return _FLAGS.get(str(value).strip().lower())
 
 
@@ -193,38 +211,42 @@ def _content(content: Any) -> str:
             part = next((part[key] for key in ("text", "value") if key in part), part)
         if isinstance(part, dict):
             kind = str(part.get("type"))[:40]
-            raise BadRow(f"a turn has a part of type {kind!r}, which is not text")
+            raise BadRow(
+                Message("a turn has a part of type {kind!r}, which is not text", kind=kind)
+            )
         texts.append(as_text(part))
     return as_text(texts)
 
 
 def _result(content: Any) -> str:
-    """A tool may return any JSON."""
+    """Returns a tool's result as text. A tool may return any JSON."""
     is_parts = isinstance(content, list) and all(
         isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in content
     )
-    return (
-        _json(content) if isinstance(content, list | dict) and not is_parts else _content(content)
-    )
+    is_json = isinstance(content, list | dict) and not is_parts
+    return _json(content) if is_json else _content(content)
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    """In the form that chat templates take: OpenAI's, with the arguments as an object."""
-    value, calls = from_json_cell(value), []
-    for call in value if isinstance(value, list) else [value] if value else []:
+    """Returns tool calls in the form that templates take: OpenAI's, with arguments as an object."""
+    value = from_json_cell(value)
+    if not isinstance(value, list):
+        value = [value] if value else []
+    calls = []
+    for call in value:
         if (function := _function(call)) is None:
-            raise BadRow("a tool call should be a JSON object with a name and arguments")
+            raise BadRow(Message("a tool call should be a JSON object with a name and arguments"))
         arguments = from_json_cell(function.get("arguments") or function.get("parameters") or {})
         if not isinstance(arguments, dict):
-            raise BadRow("the arguments of a tool call should be a JSON object")
-        own_id = {"id": call["id"]} if call.get("id") else {}
+            raise BadRow(Message("the arguments of a tool call should be a JSON object"))
+        id_field = {"id": call["id"]} if call.get("id") else {}
         called = {"name": function["name"], "arguments": arguments}
-        calls.append({**own_id, "type": "function", "function": called})
+        calls.append({**id_field, "type": "function", "function": called})
     return json.loads(_json(calls)) if calls else []
 
 
 def tools_turn(value: Any) -> Turn | None:
-    """None unless `value` defines functions."""
+    """Returns the turn that defines these tools, or None if `value` defines none."""
     tools = from_json_cell(value)
     tools = [tools] if isinstance(tools, dict) else tools
     if not (isinstance(tools, list) and tools and all(map(_function, tools))):
@@ -235,22 +257,23 @@ def tools_turn(value: Any) -> Turn | None:
 
 def _function(value: Any) -> dict[str, Any] | None:
     function = value.get("function", value) if isinstance(value, dict) else None
-    return (
-        function if isinstance(function, dict) and isinstance(function.get("name"), str) else None
-    )
+    is_named = isinstance(function, dict) and isinstance(function.get("name"), str)
+    return function if is_named else None
+
+
+def json_default(value: object) -> float | str:
+    """Lets `json.dumps` write the decimals and dates that readers give."""
+    return float(value) if isinstance(value, Decimal) else str(value)
 
 
 def _json(value: Any) -> str:
-    def plain(odd: Any) -> float | str:
-        return float(odd) if isinstance(odd, Decimal) else str(odd)
-
     try:
-        return as_text(json.dumps(value, ensure_ascii=False, default=plain))
+        return as_text(json.dumps(value, ensure_ascii=False, default=json_default))
     except RecursionError:
-        raise BadRow("the JSON is nested too deeply") from None
+        raise BadRow(Message("the JSON is nested too deeply")) from None
 
 
-def as_list(value: Any, what: str) -> list[Any]:
+def as_list(value: Any, what: str = _CONVERSATION) -> list[Any]:
     if not isinstance(value := from_json_cell(value), list):
-        raise BadRow(f"{what} should be a JSON list")
+        raise BadRow(Message("{what} should be a JSON list", what=what))
     return value

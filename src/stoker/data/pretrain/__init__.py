@@ -1,1 +1,1 @@
-"""Text for pretraining: documents -> a token store -> shuffled windows."""
+"""Pretraining data: documents -> a token store -> fixed-length sequences. Start at `corpus.py`."""

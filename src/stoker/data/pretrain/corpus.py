@@ -1,20 +1,17 @@
-"""A run's data: its tokenizer, and the training and validation tokens of each corpus."""
+"""A pretraining run's data: its tokenizer, and each source's training and validation tokens."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from stoker import console
-from stoker.config.recipe import DataFacts
 from stoker.config.settings import DataSettings, TokenizerSettings
-from stoker.console import tr
 from stoker.data.cache import Cache
 from stoker.data.pretrain.documents import Documents
-from stoker.data.pretrain.holdout import Span, complement, split_bounds
-from stoker.data.pretrain.store import Store, store_file
+from stoker.data.pretrain.store import Span, Store, complement, split_bounds, store_file
 from stoker.data.pretrain.windows import (
     EvaluationSequences,
     Mixture,
@@ -22,10 +19,12 @@ from stoker.data.pretrain.windows import (
     TokenStream,
     TrainingSequences,
 )
+from stoker.data.run_data import DataFacts
 from stoker.data.shuffle import derive_seed
 from stoker.data.sources import Split, find_files, require_paths, store_prefix
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.errors import StokerError
+from stoker.i18n import tr
 
 Source = Store | Documents
 
@@ -36,23 +35,22 @@ class Corpus:
     stores: list[Store]
     eval_stores: list[Store]
     settings: DataSettings
-    bpe_vocab_size: int | None = None  # where the tokenizer was trained on this corpus
+    bpe_vocab_size: int | None = None  # set if the tokenizer was trained on this corpus
 
     def __post_init__(self) -> None:
         splits = [self._split(store) for store in self.stores]
         self.training, self.validation, self.test = ([s[part] for s in splits] for part in range(3))
         if self.eval_stores:
-            self.validation = [whole(store) for store in self.eval_stores]
+            self.validation = [whole_stream(store) for store in self.eval_stores]
         self.training_tokens = sum(map(len, self.training))
         weights = self.settings.weights or [max(len(stream), 1) for stream in self.training]
         self.probabilities = [weight / sum(weights) for weight in weights]
 
     def _split(self, store: Store) -> list[TokenStream]:
-        """Its training, validation and test tokens."""
+        """Returns the store's training, validation and test tokens."""
         if self.settings.split:
-            bounds = split_bounds(
-                self.settings.split, len(store.index), self.settings.split_rounding
-            )
+            rounding = self.settings.split_rounding
+            bounds = split_bounds(self.settings.split, len(store.index), rounding)
             spans = itertools.pairwise(map(store.index.start, bounds))
             return [TokenStream(store.tokens, [span]) for span in spans]
         held_out = [] if self.eval_stores else store.info.validation_spans
@@ -61,11 +59,8 @@ class Corpus:
 
     @property
     def unigram_entropy(self) -> float:
-        entropies = (store.info.unigram_entropy for store in self.stores)
-        return sum(
-            probability * each
-            for probability, each in zip(self.probabilities, entropies, strict=True)
-        )
+        weighted = zip(self.probabilities, self.stores, strict=True)
+        return sum(probability * store.info.unigram_entropy for probability, store in weighted)
 
     def facts(self) -> DataFacts:
         vocab_size = self.tokenizer.vocab_size
@@ -75,7 +70,7 @@ class Corpus:
         return {}  # Each store records its own counts.
 
     def identity(self) -> dict[str, object]:
-        """What must stay the same for a run to resume, wherever the files are."""
+        """Returns what must stay the same for a run to resume, wherever the files are."""
         return {
             "training": [store.info.fingerprint for store in self.stores],
             "validation": [store.info.fingerprint for store in self.eval_stores],
@@ -85,21 +80,18 @@ class Corpus:
         shortest = min(map(len, self.training))
         can_validate = max(map(len, self.validation)) > 1
         if self.settings.split and not can_validate:
-            console.note(
-                tr(
-                    "data.split leaves no sequence to validate on, so validation is off.",
-                    "data.split 没有给验证集留下任何序列，因此不做验证。",
-                )
-            )
+            console.note(tr("data.split leaves no sequence to validate on, so validation is off."))
         if shortest <= seq_len or not (can_validate or self.settings.split):
             raise StokerError(
-                f"Too little text: {shortest:,} tokens to train on and "
-                f"{max(map(len, self.validation)):,} to validate on, where one sequence takes "
-                f"{seq_len + 1:,}. Add text, or lower --train.seq_len."
+                "Too little text: {training:,} tokens to train on and {validation:,} to validate "
+                "on, where one sequence takes {seq_len:,}. Add text, or lower --train.seq_len.",
+                training=shortest,
+                validation=max(map(len, self.validation)),
+                seq_len=seq_len + 1,
             )
 
     def shuffled(self, streams: list[TokenStream], seq_len: int, seed: int) -> TrainingSequences:
-        """Endless sequences from `self.training`, `self.validation` or `self.test`."""
+        """Returns endless sequences from `self.training`, `self.validation` or `self.test`."""
         weighted = zip(streams, self._weights_of(streams), strict=True)
         parts = {
             ShuffledSequences(stream, seq_len, derive_seed(seed, "data", index)): weight
@@ -109,24 +101,27 @@ class Corpus:
         return Mixture(list(parts), list(parts.values())) if len(parts) > 1 else next(iter(parts))
 
     def documents_in(self, sequences: TrainingSequences, numbers: range) -> list[list[int]]:
-        """For each store, the documents that these training sequences touch, counted from 0."""
-        found: list[set[int]] = [set() for _ in self.stores]
+        """Lists, for each store, the documents that these training sequences touch."""
+        touched: list[set[int]] = [set() for _ in self.stores]
         for _, stream, start in sequences.locate(np.array(numbers)):
-            which = self.training.index(stream)
-            at = self.stores[which].index.sequence_at
+            store_index = self.training.index(stream)
+            document_at = self.stores[store_index].index.sequence_at
             for first, end in stream.spans(start, sequences.seq_len + 1):
-                found[which].update(range(at(first), at(end - 1) + 1))
-        return [sorted(documents) for documents in found]
+                touched[store_index].update(range(document_at(first), document_at(end - 1) + 1))
+        return [sorted(documents) for documents in touched]
 
-    def fixed(self, streams: list[TokenStream], seq_len: int, most: int) -> EvaluationSequences:
-        return EvaluationSequences(streams, seq_len, most, self._weights_of(streams))
+    def fixed(
+        self, streams: list[TokenStream], seq_len: int, max_windows: int
+    ) -> EvaluationSequences:
+        """Returns the same evaluation windows every time."""
+        return EvaluationSequences(streams, seq_len, max_windows, self._weights_of(streams))
 
     def _weights_of(self, streams: list[TokenStream]) -> Sequence[float]:
         is_separate = self.eval_stores and streams is self.validation
         return [len(stream) for stream in streams] if is_separate else self.probabilities
 
 
-def whole(store: Store) -> TokenStream:
+def whole_stream(store: Store) -> TokenStream:
     return TokenStream(store.tokens, [(0, len(store.tokens))])
 
 
@@ -134,45 +129,50 @@ def open_corpus(
     data: DataSettings,
     settings: TokenizerSettings,
     cache: Cache,
+    vocab_size_for: Callable[[int], int],  # corpus bytes -> a new tokenizer's size
     tokenizer: Tokenizer | None = None,
-    usual_vocab_size: int | None = None,
 ) -> Corpus:
-    """Prepares whatever is still raw text. A resumed run passes its own `tokenizer`."""
+    """Tokenises whatever is still raw text. A resumed run passes its own `tokenizer`."""
     if data.weights and len(data.weights) != len(data.path or ()):
         raise StokerError(
-            f"data.weights has {len(data.weights)} weight(s) for {len(data.path or ())} path(s). "
-            "Give one for each path, and quote globs so that the shell leaves them whole."
+            "data.weights has {weights} weight(s) for {paths} path(s). Give one for each path, and "
+            "quote globs so that the shell leaves them whole.",
+            weights=len(data.weights),
+            paths=len(data.path or ()),
         )
     if data.split and (len(data.split) > 3 or not data.split[0] or data.eval_path):
         raise StokerError(
             "data.split takes up to three parts, for training, validation and test, such as "
             "949 50 1. The first cannot be 0, and it cannot be combined with data.eval_path."
         )
-    sources, own_validation = find_sources(data.path, data, apart=bool(data.weights))
-    eval_sources: list[Source] = [Documents(own_validation, data)] if own_validation else []
+    sources, validation_files = find_sources(data.path, data, separately=bool(data.weights))
+    eval_sources: list[Source] = [Documents(validation_files, data)] if validation_files else []
     if data.eval_path:
         eval_sources, _ = find_sources(data.eval_path, data, "validation")
     if both := _raw_files(sources) & _raw_files(eval_sources):
         console.note(
             tr(
-                f"{min(both)} is in both data.path and data.eval_path, "
-                "so the validation loss will look better than it is.",
-                f"{min(both)} 同时出现在 data.path 和 data.eval_path 中，验证损失会虚低。",
+                "{both} is in both data.path and data.eval_path, so the validation loss will look "
+                "better than it is.",
+                both=min(both),
             )
         )
-    tokenizer, bpe_vocab_size = tokenizer or _existing_tokenizer(sources, settings), None
+    tokenizer = tokenizer or _existing_tokenizer(sources, settings)
+    bpe_vocab_size = None
     if tokenizer is None:
         corpora = [source for source in sources if isinstance(source, Documents)]
-        bpe_vocab_size = settings.vocab_size or usual_vocab_size or default_vocab_size(corpora)
+        size = sum(corpus.bytes_on_disk for corpus in corpora)
+        bpe_vocab_size = settings.vocab_size or vocab_size_for(size)
         tokenizer = cache.tokenizer(corpora, replace(settings, vocab_size=bpe_vocab_size))
     tokenizer.use(replace(tokenizer.prompting, parse_special_tokens=data.parse_special_tokens))
-    stores, eval_stores = (tokenised(each, tokenizer, cache) for each in (sources, eval_sources))
+    stores = tokenised(sources, tokenizer, cache)
+    eval_stores = tokenised(eval_sources, tokenizer, cache)
     _serve_as_chat_model(tokenizer, stores)
     return Corpus(tokenizer, stores, eval_stores, data, bpe_vocab_size)
 
 
 def _serve_as_chat_model(tokenizer: Tokenizer, stores: Sequence[Store]) -> None:
-    """Any chat teaches the template. If most documents are chats, prompts go through it too."""
+    """One templated document sets `knows_template`. A majority makes the prompt format "chat"."""
     chats = sum(store.info.account.templated for store in stores)
     if chats and tokenizer.chat_template:
         tokenizer.knows_template = True
@@ -185,24 +185,25 @@ def _raw_files(sources: Sequence[Source]) -> set[Path]:
 
 
 def find_sources(
-    paths: Sequence[str] | None, data: DataSettings, use: Split = "train", apart: bool = False
+    paths: Sequence[str] | None, data: DataSettings, use: Split = "train", separately: bool = False
 ) -> tuple[list[Source], list[Path]]:
-    """Prepared stores, and raw files: a corpus for each path if `apart`, and otherwise one.
+    """Returns the sources, and the files of the folders' own validation splits.
 
-    Also returns the files of the folders' own validation splits.
+    A source is a prepared store or a group of raw files. Raw files form one group, or `separately`
+    one for each path.
     """
     sources: list[Source] = []
     pooled, validation = [], []
 
     def add_corpus(patterns: Sequence[str]) -> None:
-        found = find_files(patterns, data, use).show(use)
-        sources.append(Documents(found.files, data))
-        validation.extend(found.validation)
+        result = find_files(patterns, data, use).show(use)
+        sources.append(Documents(result.files, data))
+        validation.extend(result.validation)
 
     for path in require_paths(paths):
         if prefix := store_prefix(path):
             sources.append(Store(prefix))
-        elif apart:
+        elif separately:
             add_corpus([path])
         else:
             pooled.append(path)
@@ -212,17 +213,22 @@ def find_sources(
 
 
 def tokenised(sources: Sequence[Source], tokenizer: Tokenizer, cache: Cache) -> list[Store]:
+    """Returns a store for each source, checked against the tokenizer."""
     stores = [s if isinstance(s, Store) else cache.store(s, tokenizer) for s in sources]
     for store in stores:
         if store.info.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
             raise StokerError(
-                f"The store {store.prefix} was made with another tokenizer, or other start and end "
-                "tokens. Use the tokenizer that is saved beside it, or prepare it again."
+                "The store {prefix} was made with another tokenizer, or other start and end "
+                "tokens. Use the tokenizer that is saved beside it, or prepare it again.",
+                prefix=store.prefix,
             )
         if store.info.vocab_size > tokenizer.vocab_size:
             raise StokerError(
-                f"The store {store.prefix} holds token id {store.info.vocab_size - 1:,}, and the "
-                f"tokenizer has only {tokenizer.vocab_size:,} tokens. Name the one that made it."
+                "The store {prefix} holds token id {token_id:,}, and the tokenizer has only "
+                "{vocab_size:,} tokens. Name the one that made it.",
+                prefix=store.prefix,
+                token_id=store.info.vocab_size - 1,
+                vocab_size=tokenizer.vocab_size,
             )
         store.info.account.show()
         if left_out := store.info.left_out.describe():
@@ -238,8 +244,9 @@ def _existing_tokenizer(sources: Sequence[Source], settings: TokenizerSettings) 
         beside = store_file(stores[0].prefix, "tokenizer")
         if not beside.is_dir():
             raise StokerError(
-                f"The store {stores[0].prefix} has no tokenizer beside it. "
-                "Name the one that made it with --tokenizer.path."
+                "The store {prefix} has no tokenizer beside it. Name the one that made it with "
+                "--tokenizer.path.",
+                prefix=stores[0].prefix,
             )
         return named_tokenizer(beside, settings)
     return None
@@ -250,15 +257,10 @@ def named_tokenizer(name: str | Path, settings: TokenizerSettings) -> Tokenizer:
     if settings.vocab_size not in (None, tokenizer.vocab_size):
         console.note(
             tr(
-                f"tokenizer.vocab_size is only for training a tokenizer; {name} is used as it "
-                f"is, with {tokenizer.vocab_size:,} tokens.",
-                f"tokenizer.vocab_size 只在训练分词器时生效；{name} 将原样使用，"
-                f"词表大小为 {tokenizer.vocab_size:,}。",
+                "tokenizer.vocab_size is only for training a tokenizer; {name} is used as it is, "
+                "with {vocab_size:,} tokens.",
+                name=name,
+                vocab_size=tokenizer.vocab_size,
             )
         )
     return tokenizer
-
-
-def default_vocab_size(corpora: Sequence[Documents]) -> int:
-    """A large vocabulary needs much text before its rare tokens are learned."""
-    return 8192 if sum(corpus.bytes_on_disk for corpus in corpora) < 200e6 else 32768

@@ -1,22 +1,31 @@
-"""The text of a corpus, document by document, with a count of all that is left out."""
+"""Reading a corpus document by document, and giving each its start and end tokens."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from stoker import console
 from stoker.config.settings import DataSettings
+from stoker.data import legacy
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow, ColumnTemplate, text_problem
-from stoker.data.pretrain.framing import Framing
+from stoker.data.examples.chat_template import ChatTemplate
+from stoker.data.examples.encoding import Encoder
+from stoker.data.examples.pieces import Piece, without_endings, without_start
 from stoker.data.readers import Columns, Record, is_plain_text, read_records
-from stoker.data.tokenizer.base import Tokenizer
+from stoker.data.readers.base import ColumnKind, place_message
+from stoker.data.tokenizer.base import Tokenizer, any_of
 from stoker.errors import StokerError
+from stoker.i18n import Message, catalogue, current_language, message_of
 
-EXAMPLES_KEPT = 3
+MAX_EXAMPLES = 3
 SAMPLED_FILES, SAMPLED_TEXTS = 20, 100
+
+EDGE_CHARS = 200  # A templated chat has a special token this near its start or its end.
 
 
 class Text(NamedTuple):
@@ -28,106 +37,248 @@ class Text(NamedTuple):
 
 @dataclass
 class LeftOut:
+    """Counts the rows that gave no document. It is stored in PREFIX.json, in English."""
+
     empty: int = 0
     broken: int = 0
     examples: list[str] = field(default_factory=list)
 
-    def describe(self) -> console.Text | None:
-        en, zh = [], []
+    def add_example(self, file: Path, place: str, reason: str) -> None:
+        if len(self.examples) < MAX_EXAMPLES:
+            self.examples.append(f"{file}, {place}: {reason}")
+
+    def describe(self) -> Message | None:
+        counts = []
         if self.empty:
-            en.append(f"{self.empty:,} empty document(s)")
-            zh.append(f"{self.empty:,} 篇空文档")
+            counts.append(Message("{count:,} empty document(s)", count=self.empty))
         if self.broken:
-            en.append(f"{self.broken:,} broken line(s)")
-            zh.append(f"{self.broken:,} 行损坏的数据")
-        if not en:
+            counts.append(Message("{count:,} broken line(s)", count=self.broken))
+        if not counts:
             return None
-        examples = "".join(f"\n  {example}" for example in self.examples)
-        return console.Text(
-            f"Left out {' and '.join(en)}, for example:{examples}",
-            f"跳过了 {'和 '.join(zh)}，例如：{examples}",
-        )
+        examples = Message().join("\n  " + _example_message(text) for text in self.examples)
+        what = Message(" and ").join(counts)
+        return Message("Left out {what}, for example:{examples}", what=what, examples=examples)
+
+
+def _example_message(example: str) -> str:
+    """Makes a stored example translatable again."""
+    match = re.fullmatch(r"(.*?, )((?:line|row) \d.*?): (.*)", example, re.DOTALL)
+    if not match or current_language() == "en":
+        return example
+    place, reason = place_message(match[2]), _as_message(match[3])
+    return match[1] + Message("{path}: {error}", path=place, error=reason)
+
+
+def _as_message(english: str) -> str:
+    """Finds the catalogue's template that gave this text. Other text is returned as it is."""
+    for template in sorted(catalogue(current_language()), key=len, reverse=True):
+        parts = re.split(r"\{(\w+)\}", template)
+        literals, fields = parts[::2], parts[1::2]
+        has_words = len("".join(literals)) >= len("no text")  # the shortest reason
+        if not (has_words and all(literal in english for literal in literals)):
+            continue
+        if match := re.fullmatch("(.*?)".join(map(re.escape, literals)), english, re.DOTALL):
+            values = dict(zip(fields, map(_as_message, match.groups()), strict=True))
+            return Message(template, **values)
+    return english
+
+
+class TextColumns:
+    """The column, or the template of columns, that `data.text` names."""
+
+    nested = True  # whether `doc.text` is looked into
+    text_types: tuple[type, ...] = (str, list)  # A list holds the text's lines.
+
+    def __init__(self, spec: str) -> None:
+        self.template = ColumnTemplate(spec)
+        self.names = self.template.columns
+
+    def columns_to_read(self) -> Columns:
+        bare = self.names[0] if len(self.names) == 1 else None
+        remedy = Message("choose with --data.text")
+        holds: dict[str, ColumnKind]
+        holds = dict.fromkeys(self.names, "lines" if self.template.is_one_column else "part")
+        return Columns([self.names], remedy, bare=bare, nested=self.nested, holds=holds)
+
+    def text_of(self, record: Record) -> str:
+        if record.problem:
+            raise BadRow(record.problem)
+        if self.template.is_one_column:
+            value = record.values[self.names[0]]
+            # A number as a whole document is a sign of the wrong column.
+            if not isinstance(value, self.text_types) and (problem := text_problem(value)):
+                raise BadRow(problem)
+        return self.template.fill(record.values)
 
 
 class Documents:
+    """The text of some files, with a count of the rows that are left out."""
+
     def __init__(self, files: Sequence[Path], settings: DataSettings) -> None:
         self.files, self.settings = files, settings
         self.bytes_on_disk = sum(file.stat().st_size for file in files)
-        self.template = ColumnTemplate(settings.text)
+        self.text_columns = legacy.class_for(TextColumns, settings.reader_version)(settings.text)
         self.left_out, self.account = LeftOut(), Account()
+
+    def framing(self, tokenizer: Tokenizer) -> "Framing":
+        return legacy.class_for(Framing, self.settings.reader_version)(tokenizer)
 
     def read(self, label: str) -> Iterator[Text]:
-        """One pass over the files."""
+        """Reads all the files once, under a progress bar with this label."""
         self.left_out, self.account = LeftOut(), Account()
-        done, found_text = 0, False
+        bytes_done, has_text = 0, False
         with console.progress_bar(label, self.bytes_on_disk) as show:
             for file in self.files:
-                for text in self._read_file(
-                    file, lambda position, done=done: show(done + position)
-                ):
-                    found_text = True
+                for text in self._read_file(file, lambda read, done=bytes_done: show(done + read)):
+                    has_text = True
                     yield text
-                done += file.stat().st_size
-        if not found_text:
-            others = " or the other files" if len(self.files) > 1 else ""
-            reason = self.left_out.describe() or ""
-            raise StokerError(f"There is no text in {self.files[0]}{others}. {reason}".strip())
+                bytes_done += file.stat().st_size
+        if not has_text:
+            problem = Message("There is no text in {files}.", files=name_files(self.files))
+            reason = self.left_out.describe()
+            raise StokerError(problem + " " + reason if reason else problem)
 
     def sample_account(self, tokenizer: Tokenizer | None) -> Account:
-        """From the start of the first files, for a plan that does not read them all."""
-        framing = Framing(tokenizer, self.settings.reader_version) if tokenizer else None
+        """Reads only the start of the first files, which is enough for `stoker plan`."""
+        framing = self.framing(tokenizer) if tokenizer else None
         for file in self.files[:SAMPLED_FILES]:
-            texts = list(itertools.islice(self._read_file(file, lambda at: None), SAMPLED_TEXTS))
+            texts = list(itertools.islice(self._read_file(file, lambda _: None), SAMPLED_TEXTS))
             if framing:
-                list(framing.passages(texts, self.account))  # for what it counts
+                list(framing.passages(texts, self.account))  # It fills the account.
         return self.account
 
     def _read_file(self, file: Path, on_position: Callable[..., None]) -> Iterator[Text]:
-        inside_document, names, data = False, self.template.columns, self.settings
-        if len(names) > 1 and is_plain_text(file, data):
-            raise StokerError(f"{file} is plain text, and has none of the columns of data.text.")
-        bare = names[0] if len(names) == 1 else None
-        remedy = "choose with --data.text"
-        columns = Columns([names], remedy, bare=bare, nested=data.reader_version > 1)
-        columns.holds = dict.fromkeys(names, "lines" if self.template.is_one_column else "part")
-        listed = None
-        for record in read_records(file, columns, data, on_position):
-            if record.columns is not listed:
-                listed = record.columns
-                self.account.add_columns(listed.found.values(), listed.others)
+        if len(self.text_columns.names) > 1 and is_plain_text(file, self.settings):
+            raise StokerError(
+                "{file} is plain text, and has none of the columns of data.text.", file=file
+            )
+        inside_document = False
+        last_columns = None
+        for record in read_records(
+            file, self.text_columns.columns_to_read(), self.settings, on_position
+        ):
+            if record.columns is not last_columns:
+                last_columns = record.columns
+                self.account.add_columns(last_columns.name_in_file.values(), last_columns.others)
             try:
-                text = self._text(record)
+                text = self.text_columns.text_of(record)
             except BadRow as problem:
-                refuse_unless_skipping(data, file, record.place, str(problem))
+                refuse_unless_skipping(self.settings, file, record.place, message_of(problem))
                 self.left_out.broken += record.lines
-                self._remember(f"{file}, {record.place}: {problem}")
+                self.left_out.add_example(file, record.place, str(problem))
                 continue
             if inside_document or record.continues or text.strip():
                 inside_document = record.continues
                 yield Text(text, not record.continues)
             else:
                 self.left_out.empty += 1
-                self._remember(f"{file}, {record.place}: no text")
+                self.left_out.add_example(file, record.place, Message("no text"))
 
-    def _text(self, record: Record) -> str:
-        if record.problem:
-            raise BadRow(record.problem)
-        if self.template.is_one_column:
-            value = record.values[self.settings.text]
-            is_lines = isinstance(value, list) and self.settings.reader_version > 1
-            # A number as a whole document is a sign of the wrong column.
-            if not (is_lines or isinstance(value, str)) and (problem := text_problem(value)):
-                raise BadRow(problem)
-        return self.template.fill(record.values)
 
-    def _remember(self, example: str) -> None:
-        if len(self.left_out.examples) < EXAMPLES_KEPT:
-            self.left_out.examples.append(example)
+def name_files(files: Sequence[Path]) -> str:
+    return Message("{file} or the other files", file=files[0]) if files[1:] else str(files[0])
 
 
 def refuse_unless_skipping(settings: DataSettings, file: Path, place: str, problem: str) -> None:
     if not settings.skip_broken:
         raise StokerError(
-            f"{file}, {place}: {problem}. "
-            "To skip and count such lines, add --data.skip_broken true."
+            "{file}, {place}: {problem}. To skip and count such lines, add --data.skip_broken "
+            "true.",
+            file=file,
+            place=place_message(place),
+            problem=problem,
         )
+
+
+class Passage(NamedTuple):
+    """A `Text` that is ready to be tokenised."""
+
+    text: str
+    ends_document: bool
+    opening_ids: Sequence[int] = ()  # the start token, if one goes before it
+    is_templated: bool = False  # It is a chat that the model's template wrote.
+
+
+class Framing:
+    """Gives each document exactly one end token and at most one start token.
+
+    A document may spell those tokens itself, or be a whole chat in the model's template.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        ids = tokenizer.special_ids
+        self._special = any_of(filter(str.strip, ids))
+        # Where spellings become tokens anyway, the model's other end tokens stay as they are.
+        others = () if tokenizer.prompting.parse_special_tokens else tokenizer.base_end_ids
+        self._ends = [tokenizer.end_token, *(token for token in ids if ids[token] in others)]
+
+    def cache_key(self) -> list[object]:
+        """Lists what decides the tokens, apart from the tokenizer's fingerprint."""
+        tokenizer = self.tokenizer
+        parses = tokenizer.prompting.parse_special_tokens
+        return [parses, tokenizer.chat_template, tokenizer.start_token, sorted(self._ends)]
+
+    @cached_property
+    def _chat(self) -> ChatTemplate | None:
+        return ChatTemplate.if_usable(self.tokenizer)
+
+    def is_templated(self, text: str) -> bool:
+        if not self.tokenizer.chat_template:
+            return False
+        # This cheap test rules out most text, without compiling the template.
+        if not self._special.search(text[:EDGE_CHARS] + text[-EDGE_CHARS:]):
+            return False
+        return bool(self._chat and self._chat.behaviour.wrote_chat(text))
+
+    def passages(self, texts: Iterable[tuple[str, bool]], account: Account) -> Iterator[Passage]:
+        """Also counts in `account` the templated documents and the special tokens left as text."""
+        is_first = True
+        for text, ends_document in texts:
+            if is_first and ends_document and self.is_templated(text):
+                account.templated += 1
+                yield self._templated_passage(text)
+                continue
+            passage = self._plain_passage(text, is_first, ends_document)
+            account.add_text(passage.text, self.tokenizer)
+            yield passage
+            is_first = ends_document
+
+    def _plain_passage(self, text: str, is_first: bool, is_last: bool) -> Passage:
+        """Strips the start and end tokens that the text spells, as they are added back as ids."""
+        tokenizer = self.tokenizer
+        opening = tokenizer.opening_ids if is_first else []
+        if is_last:
+            text = without_endings(text, self._ends)
+        start = tokenizer.start_token
+        is_parsed = tokenizer.prompting.parse_special_tokens
+        if is_first and start and text.startswith(start) and not is_parsed:
+            text, opening = without_start(text, start), [tokenizer.special_ids[start]]
+        return Passage(text, is_last, opening)
+
+    def _templated_passage(self, text: str) -> Passage:
+        assert self._chat
+        behaviour = self._chat.behaviour
+        if behaviour.wrote_prompt(text) and (ends := list(self._chat.stop.finditer(text))):
+            text = text[: ends[-1].end()]  # A trailing prompt would teach an empty answer.
+        text = without_endings(behaviour.with_one_start(text.lstrip()), [behaviour.end])
+        return Passage(text + behaviour.end, True, is_templated=True)
+
+    def encode(self, passages: Sequence[Passage]) -> list[list[int]]:
+        plain = iter(self.tokenizer.encode_batch([p.text for p in passages if not p.is_templated]))
+        chats = [[Piece(p.text, "frame")] for p in passages if p.is_templated]
+        templated = iter(Encoder(self._chat).encode_all(chats) if chats and self._chat else ())
+        return [
+            next(templated).ids.tolist()
+            if p.is_templated
+            else self._with_start_and_end(p, next(plain))
+            for p in passages
+        ]
+
+    def _with_start_and_end(self, passage: Passage, ids: list[int]) -> list[int]:
+        parses, end_id = self.tokenizer.prompting.parse_special_tokens, self.tokenizer.end_id
+        if not (parses and ids[:1] == passage.opening_ids):
+            ids[:0] = passage.opening_ids
+        if passage.ends_document and not (parses and ids[-1:] == [end_id]):
+            ids.append(end_id)
+        return ids

@@ -19,7 +19,7 @@ BLOCK = 1 << 20
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
-    """The choice that Megatron's own writers make."""
+    """Chooses the width of token ids as Megatron's own writers do."""
     return np.dtype("<u2" if vocab_size < 65500 else "<i4")
 
 
@@ -30,7 +30,7 @@ def read_blocks(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
 
 
 def write_index(path: Path, dtype: np.dtype, table: Path, row: np.dtype) -> None:
-    """Index one sequence a document, from a file of rows that have a `length` field."""
+    """Writes an index of one sequence per document, from a file of rows with a `length`."""
     count = table.stat().st_size // row.itemsize
     code = next(code for code, name in DTYPES.items() if np.dtype(name) == dtype)
     with path.open("wb") as file:
@@ -87,21 +87,25 @@ class IndexedTokens:
         magic, version, code, count, _ = HEADER.unpack(header)
         if magic != MAGIC or version != 1 or code not in DTYPES:
             raise StokerError(
-                f"{index} is not a Megatron index of integer tokens in the mmap format. "
-                "Stores made with --dataset-impl lazy or cached must be made again."
+                "{index} is not a Megatron index of integer tokens in the mmap format. Stores "
+                "made with --dataset-impl lazy or cached must be made again.",
+                index=index,
             )
         if count == 0:
-            raise StokerError(f"The store {prefix} holds no documents.")
-        if index.stat().st_size < HEADER.size + 12 * count:
-            raise StokerError(f"{index} is truncated. Copy or prepare the store again.")
+            raise StokerError("The store {prefix} holds no documents.", prefix=prefix)
+        if index.stat().st_size < HEADER.size + 12 * count:  # an int32 length, an int64 offset
+            raise StokerError("{index} is truncated. Copy or prepare the store again.", index=index)
         dtype = np.dtype(DTYPES[code])
         self.lengths = np.memmap(index, "<i4", "r", HEADER.size, (count,))
         self._offsets = np.memmap(index, "<i8", "r", HEADER.size + 4 * count, (count,))
         size = int(self._offsets[-1]) + int(self.lengths[-1]) * dtype.itemsize
         if data.stat().st_size != size or size == 0:
             raise StokerError(
-                f"{data} has {data.stat().st_size:,} bytes where its index expects {size:,}. "
-                "It is truncated or belongs to another index: copy or prepare the store again."
+                "{data} has {actual:,} bytes where its index expects {size:,}. It is truncated "
+                "or belongs to another index: copy or prepare the store again.",
+                data=data,
+                actual=data.stat().st_size,
+                size=size,
             )
         self.tokens = np.asarray(np.memmap(data, dtype, "r"))
 
@@ -112,7 +116,7 @@ class IndexedTokens:
         return bisect.bisect_right(range(len(self)), token, key=self.start) - 1
 
     def start(self, sequence: int) -> int:
-        """Where a sequence starts, in tokens; the one after the last starts at the end."""
+        """Returns a sequence's offset in tokens. `start(len(self))` is the total of tokens."""
         if sequence == len(self):
             return len(self.tokens)
         return int(self._offsets[sequence]) // self.tokens.itemsize

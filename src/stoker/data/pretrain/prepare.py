@@ -11,35 +11,33 @@ from typing import BinaryIO
 import numpy as np
 
 from stoker import files
-from stoker.console import tr
 from stoker.data.account import Account
 from stoker.data.prefetch import prefetch
 from stoker.data.pretrain import indexed
-from stoker.data.pretrain.documents import Documents, Text
-from stoker.data.pretrain.framing import Framing, Passage
-from stoker.data.pretrain.holdout import DOCUMENT_ROW, choose_validation
-from stoker.data.pretrain.store import Store, StoreInfo, entropy
+from stoker.data.pretrain.documents import Documents, Passage, Text
+from stoker.data.pretrain.store import DOCUMENT_ROW, Store, StoreInfo, choose_validation, entropy
 from stoker.data.readers import DECOMPRESSORS
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
+from stoker.i18n import Message, tr
 
 PASSAGE_CHARS = 32_768
 BATCH_CHARS = 1 << 20
 BATCH_TEXTS = 16_384
-CUT_CONTEXT, CUTS_TRIED = 128, 32
+BOUNDARY_CONTEXT_CHARS, BOUNDARIES_TRIED = 128, 32
 MAX_DOCUMENT_TOKENS = 2**31 - 1
-_LIKELY_CUT = re.compile(r"(?<=\S\n)(?=\S)|(?<=\w)(?=[^\w\n])")
+_LIKELY_BOUNDARY = re.compile(r"(?<=\S\n)(?=\S)|(?<=\w)(?=[^\w\n])")
 
 
 def write_store(
     documents: Documents, tokenizer: Tokenizer, prefix: Path, with_tokenizer: bool = False
 ) -> Store:
     dtype = indexed.token_dtype(tokenizer.vocab_size)
-    framing = Framing(tokenizer, documents.settings.reader_version)
-    texts = documents.read(tr("Tokenising", "正在分词"))
+    framing = documents.framing(tokenizer)
+    texts = documents.read(tr("Tokenising"))
     text_account = Account()
-    cut = cut_into_passages(texts, tokenizer, keep_whole=framing.is_templated)
-    passages = framing.passages(cut, text_account)
+    parts = split_into_passages(texts, tokenizer, keep_whole=framing.is_templated)
+    passages = framing.passages(parts, text_account)
     with indexed.building_store(prefix, "json", "tokenizer", "rows") as partial:
         with partial["bin"].open("wb") as tokens_file, partial["rows"].open("wb") as rows_file:
             writer = _Writer(tokenizer, dtype, tokens_file, rows_file)
@@ -60,18 +58,20 @@ def write_store(
 
 
 def require_space_for(documents: Documents, prefix: Path, remedy: str) -> None:
-    # Two bytes a token at two bytes of text or more, or four bytes a token at four or more.
+    # A store is no larger than its text: a 2-byte id covers 2 bytes of text or more, a 4-byte id 4.
     needed = estimated_text_bytes(documents)
-    files.require_space(prefix.parent, needed, "the token store", remedy)
+    files.require_space(prefix.parent, needed, Message("the token store"), remedy)
 
 
 def estimated_text_bytes(documents: Documents) -> int:
     """Text compresses about threefold."""
-    packed = {*DECOMPRESSORS, ".parquet", ".xlsx"}
-    return sum(p.stat().st_size * (3 if p.suffix.lower() in packed else 1) for p in documents.files)
+    compressed = {*DECOMPRESSORS, ".parquet", ".xlsx"}
+    return sum(
+        p.stat().st_size * (3 if p.suffix.lower() in compressed else 1) for p in documents.files
+    )
 
 
-def cut_into_passages(
+def split_into_passages(
     texts: Iterable[Text], tokenizer: Tokenizer, keep_whole: Callable[[str], bool] | None = None
 ) -> Iterator[Text]:
     """Splits long documents for parallel tokenising, without changing their tokens."""
@@ -81,24 +81,24 @@ def cut_into_passages(
         while len(text) - start > 2 * PASSAGE_CHARS:
             if start == 0 and ends_document and keep_whole and keep_whole(text):
                 break
-            cut = _find_cut(text, start + PASSAGE_CHARS, tokenizer)
-            yield Text(text[start:cut], False)
-            start = cut
+            boundary = _find_boundary(text, start + PASSAGE_CHARS, tokenizer)
+            yield Text(text[start:boundary], False)
+            start = boundary
         carried = "" if ends_document else text[start:]
         if ends_document:
             yield Text(text[start:], True)
 
 
-def _find_cut(text: str, earliest: int, tokenizer: Tokenizer) -> int:
-    """An offset where splitting changes no token; failing that, any offset."""
-    for match in itertools.islice(
-        _LIKELY_CUT.finditer(text, earliest, earliest + PASSAGE_CHARS // 2), CUTS_TRIED
-    ):
-        cut = match.start()
-        before, after = text[cut - CUT_CONTEXT : cut], text[cut : cut + CUT_CONTEXT]
+def _find_boundary(text: str, earliest: int, tokenizer: Tokenizer) -> int:
+    """Finds an offset where splitting changes no token, or else returns `earliest`."""
+    matches = _LIKELY_BOUNDARY.finditer(text, earliest, earliest + PASSAGE_CHARS // 2)
+    for match in itertools.islice(matches, BOUNDARIES_TRIED):
+        boundary = match.start()
+        before = text[boundary - BOUNDARY_CONTEXT_CHARS : boundary]
+        after = text[boundary : boundary + BOUNDARY_CONTEXT_CHARS]
         left, right, whole = (tokenizer.encode(part) for part in (before, after, before + after))
         if left + right == whole:
-            return cut
+            return boundary
     return earliest
 
 
@@ -138,8 +138,10 @@ class _Writer:
             self.document_tokens += len(ids)
             if self.document_tokens > MAX_DOCUMENT_TOKENS:
                 raise StokerError(
-                    f"Document {self.documents + len(rows) + 1:,} is over the store's limit of "
-                    f"{MAX_DOCUMENT_TOKENS:,} tokens. Split it into several files."
+                    "Document {number:,} is over the store's limit of {limit:,} "
+                    "tokens. Split it into several files.",
+                    number=self.documents + len(rows) + 1,
+                    limit=MAX_DOCUMENT_TOKENS,
                 )
             if ends_document:
                 rows.append((int.from_bytes(self.document_hash.digest()[:8]), self.document_tokens))
@@ -154,13 +156,13 @@ class _Writer:
     def info(self, rows_path: Path) -> StoreInfo:
         total = int(self.counts.sum())
         rows = indexed.read_blocks(rows_path, DOCUMENT_ROW)
-        numbers, spans = choose_validation(rows, self.documents, total)
+        held_out, spans = choose_validation(rows, self.documents, total)
         return StoreInfo(
             fingerprint=self.store_hash.hexdigest()[:32],
             documents=self.documents,
             tokens=total,
             unigram_entropy=entropy(self.counts),
-            validation_documents=numbers,
+            validation_documents=held_out,
             validation_spans=spans,
             vocab_size=self.tokenizer.vocab_size,
             bytes=self.bytes,

@@ -1,10 +1,11 @@
-"""The token store: Megatron's two files, and a JSON file for what that format lacks."""
+"""The token store: Megatron's two files, our JSON file beside them, and the validation split."""
 
 import hashlib
+import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,21 @@ import numpy as np
 from stoker import files
 from stoker.data.account import Account
 from stoker.data.pretrain.documents import LeftOut
-from stoker.data.pretrain.holdout import DOCUMENT_ROW, Span, choose_validation
 from stoker.data.pretrain.indexed import BLOCK, IndexedTokens
 from stoker.data.shuffle import mix
 from stoker.errors import StokerError, require_version
 
 STORE_FORMAT, STORE_VERSION = "stoker-store", 2
-SAMPLE_STRETCHES, STRETCH_TOKENS = 256, 4096
+SAMPLED_CHUNKS, CHUNK_TOKENS = 256, 4096
+
+# There is one row per document, in the store's order.
+DOCUMENT_ROW = np.dtype([("hash", "<u8"), ("length", "<i8")])
+Span = tuple[int, int]
+
+VALIDATION_FRACTION = 0.02
+MAX_VALIDATION_TOKENS = 8_000_000
+MIN_CANDIDATES = 4096
+MAX_PASSAGES, MIN_PASSAGE_TOKENS = 16, 2048
 
 
 @dataclass
@@ -38,7 +47,7 @@ class StoreInfo:
     tokenizer_fingerprint: str | None = None
     end_id: int | None = None
     left_out: LeftOut = field(default_factory=LeftOut)
-    account: Account = field(default_factory=Account)  # from version 2
+    account: Account = field(default_factory=Account)  # saved since STORE_VERSION 2
 
     def to_json(self) -> str:
         saved = {"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)}
@@ -54,7 +63,7 @@ def store_file(prefix: Path, extension: str) -> Path:
 
 
 def is_ours(prefix: Path) -> bool:
-    """Whether Stoker wrote PREFIX.json, which could also be the corpus itself."""
+    """Tells whether Stoker wrote PREFIX.json. A file of that name could also be the corpus."""
     path = store_file(prefix, "json")
     if not path.is_file():
         return False
@@ -64,6 +73,8 @@ def is_ours(prefix: Path) -> bool:
 
 
 class Store:
+    """A memory-mapped token store, whether Stoker or Megatron wrote it."""
+
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
         self.index = IndexedTokens(prefix)
@@ -71,32 +82,39 @@ class Store:
         is_described = all(store_file(prefix, name).exists() for name in ("json", "tokenizer"))
         if is_described and not is_ours(prefix):
             path = store_file(prefix, "json")
-            raise StokerError(f"{path} is damaged. Delete the store's files, and prepare it again.")
+            raise StokerError(
+                "{path} is damaged. Delete the store's files, and prepare it again.", path=path
+            )
         self.info = self._read_info() if is_ours(prefix) else self._estimate_info()
 
     def _read_info(self) -> StoreInfo:
         path = store_file(self.prefix, "json")
         saved = files.read_json(path)
         require_version(saved.get("version"), STORE_VERSION, path)
-        is_whole = saved.pop("checksum", None) == _checksum(saved)
+        is_intact = saved.pop("checksum", None) == _checksum(saved)
         try:
             del saved["format"], saved["version"]
             saved["left_out"] = LeftOut(**saved["left_out"])
             saved["account"] = Account(**saved.get("account", {}))
             info = StoreInfo(**saved)
         except (KeyError, TypeError) as error:
-            raise StokerError(f"{path} is damaged ({error}). Prepare the store again.") from None
+            raise StokerError(
+                "{path} is damaged ({error}). Prepare the store again.", path=path, error=error
+            ) from None
         if (info.tokens, info.documents) != (len(self.tokens), len(self.index)):
-            raise StokerError(f"{path} describes another store. Prepare the store again.")
-        if not is_whole:
-            raise StokerError(f"{path} is damaged: it has changed. Prepare the store again.")
+            raise StokerError("{path} describes another store. Prepare the store again.", path=path)
+        if not is_intact:
+            raise StokerError(
+                "{path} is damaged: it has changed. Prepare the store again.", path=path
+            )
         return info
 
     def _estimate_info(self) -> StoreInfo:
+        """Estimates from a sample of the tokens, for a store that has no JSON file."""
         total = len(self.tokens)
-        stride = max(total // SAMPLE_STRETCHES, STRETCH_TOKENS)
-        stretches = [self.tokens[at : at + STRETCH_TOKENS] for at in range(0, total, stride)]
-        sample = np.concatenate(stretches).astype(np.int64)
+        stride = max(total // SAMPLED_CHUNKS, CHUNK_TOKENS)
+        chunks = [self.tokens[start : start + CHUNK_TOKENS] for start in range(0, total, stride)]
+        sample = np.concatenate(chunks).astype(np.int64)
         ids, counts = np.unique(sample, return_counts=True)
         documents, spans = choose_validation(self._rows_by_number(), len(self.index), total)
         return StoreInfo(
@@ -110,6 +128,7 @@ class Store:
         )
 
     def _rows_by_number(self) -> Iterator[np.ndarray]:
+        """Hashes each document's index in place of its text, which is not at hand."""
         for start in range(0, len(self.index), BLOCK):
             lengths = self.index.lengths[start : start + BLOCK]
             rows = np.empty(len(lengths), DOCUMENT_ROW)
@@ -119,6 +138,68 @@ class Store:
 
 
 def entropy(counts: np.ndarray) -> float:
-    """The unigram entropy in nats: the loss of a model that knows only token frequencies."""
+    """Returns the unigram entropy in nats: the loss of a model that knows only frequencies."""
     probabilities = counts[counts > 0] / counts.sum()
     return float(-(probabilities * np.log(probabilities)).sum())
+
+
+def validation_size(total_tokens: int) -> int:
+    """Holds out 2% of the tokens, up to a cap. A small corpus gives up to 10%, to reach 8,192."""
+    size = max(VALIDATION_FRACTION * total_tokens, min(total_tokens / 10, 8192))
+    return int(min(size, MAX_VALIDATION_TOKENS))
+
+
+def choose_validation(
+    rows: Iterable[np.ndarray], documents: int, total_tokens: int
+) -> tuple[list[int], list[Span]]:
+    """Returns the validation documents' indices, and their [start, end) token spans."""
+    target = validation_size(total_tokens)
+    # Consider about four times the tokens needed, since long documents are ruled out below.
+    fraction = max(4 * target / total_tokens, MIN_CANDIDATES / documents)
+    indices, hashes, starts, lengths = _candidates(rows, fraction)
+
+    # Duplicate documents have the same hash, so they never straddle the split.
+    _, group = np.unique(hashes, return_inverse=True)
+    sizes = np.bincount(group, weights=lengths)
+    sizes[sizes > target] = 0
+    chosen = ((sizes > 0) & (np.cumsum(sizes) - sizes < target))[group]
+    if lengths[chosen].sum() < target / 2:
+        return [], _even_passages(total_tokens, target)
+    spans = zip(starts[chosen].tolist(), (starts + lengths)[chosen].tolist(), strict=True)
+    return indices[chosen].tolist(), list(spans)
+
+
+def _candidates(rows: Iterable[np.ndarray], fraction: float) -> list[np.ndarray]:
+    """Keeps the documents whose hash is in the lowest `fraction`, so memory stays bounded."""
+    kept = []
+    documents = tokens = 0
+    for block in rows:
+        lengths = block["length"]
+        starts = tokens + np.cumsum(lengths) - lengths
+        low = np.flatnonzero(block["hash"] <= fraction * 2.0**64)
+        kept.append((documents + low, block["hash"][low], starts[low], lengths[low]))
+        documents, tokens = documents + len(block), tokens + int(lengths.sum())
+    return [np.concatenate(column) for column in zip(*kept, strict=True)]
+
+
+def _even_passages(total_tokens: int, target: int) -> list[Span]:
+    """Picks evenly spaced spans, for documents that are too long to hold out whole."""
+    if target < 2:
+        return []
+    count = min(max(target // MIN_PASSAGE_TOKENS, 1), MAX_PASSAGES)
+    ends = [total_tokens * (part + 1) // count for part in range(count)]
+    return [(end - target // count, end) for end in ends]
+
+
+def split_bounds(weights: Sequence[float], sequences: int, rounding: str) -> list[int]:
+    """Returns the four bounds of Megatron's `--split` into training, validation and test."""
+    fractions = [weight / sum(weights) for weight in [*weights, 0, 0][:3]]
+    if rounding == "cumulative":
+        return [0, *(round(fraction * sequences) for fraction in itertools.accumulate(fractions))]
+    bounds = list(itertools.accumulate(round(fraction * sequences) for fraction in fractions))
+    return [0, *(bound - (bounds[-1] - sequences) for bound in bounds)]
+
+
+def complement(spans: Iterable[Span], total_tokens: int) -> list[Span]:
+    edges = [0, *(edge for span in spans for edge in span), total_tokens]
+    return list(zip(edges[::2], edges[1::2], strict=True))

@@ -1,4 +1,4 @@
-"""Cutting packed tokens into sequences, where sequence n follows from the seed and n alone."""
+"""Slicing packed tokens into sequences, where sequence n follows from the seed and n alone."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,16 +7,16 @@ from typing import Protocol
 
 import numpy as np
 
-from stoker.data.pretrain.holdout import Span
+from stoker.data.pretrain.store import Span
 from stoker.data.shuffle import derive_seed, permute
 from stoker.errors import StokerError
 
-BLEND_PERIOD = 100_000
-NO_TOKEN = -1
+BLEND_PERIOD = 100_000  # A mixture's order of corpora repeats after this many sequences.
+NO_TOKEN = -1  # padding
 
 
 class TokenStream:
-    """Spans of a store, read as one circular stream of tokens (the ring)."""
+    """Spans of a store, read as one stream of tokens that wraps round at its end."""
 
     def __init__(self, tokens: np.ndarray, spans: Sequence[Span]) -> None:
         self.tokens = tokens
@@ -28,17 +28,16 @@ class TokenStream:
         return int(self.span_ends[-1]) if len(self.span_ends) else 0
 
     def spans(self, start: int, count: int) -> Iterator[Span]:
-        """Where in the store `count` tokens of the ring lie."""
+        """Yields where in the store the stream's `count` tokens from `start` lie."""
         while count:
             start %= len(self)
             span = np.searchsorted(self.span_ends, start, side="right")
             left_in_span = int(self.span_ends[span]) - start
-            first, taken = (
-                int(self.span_ends_in_store[span]) - left_in_span,
-                min(count, left_in_span),
-            )
+            first = int(self.span_ends_in_store[span]) - left_in_span
+            taken = min(count, left_in_span)
             yield first, first + taken
-            start, count = start + taken, count - taken
+            start += taken
+            count -= taken
 
     def read(self, start: int, count: int) -> np.ndarray:
         parts = [self.tokens[first:end] for first, end in self.spans(start, count)]
@@ -46,26 +45,26 @@ class TokenStream:
 
 
 class Sequences(Protocol):
-    def read(self, numbers: np.ndarray) -> np.ndarray:
-        """Rows of `seq_len + 1` tokens: the inputs, and one more for the last target."""
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        """Returns [len(indices), seq_len + 1] tokens: the inputs, and the last target."""
 
 
 class TrainingSequences(ABC):
     seq_len: int
 
     @abstractmethod
-    def locate(self, numbers: np.ndarray) -> Iterator[tuple[int, TokenStream, int]]:
-        """Yields (index into `numbers`, stream, start offset) for each sequence, in any order."""
+    def locate(self, indices: np.ndarray) -> Iterator[tuple[int, TokenStream, int]]:
+        """Yields (index into `indices`, stream, start offset) for each sequence, in any order."""
 
-    def read(self, numbers: np.ndarray) -> np.ndarray:
-        rows = np.empty((len(numbers), self.seq_len + 1), np.int64)
-        for row, stream, start in self.locate(numbers):
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        rows = np.empty((len(indices), self.seq_len + 1), np.int64)
+        for row, stream, start in self.locate(indices):
             rows[row] = stream.read(start, self.seq_len + 1)
         return rows
 
 
 class ShuffledSequences(TrainingSequences):
-    """Each epoch cuts the ring at new places and visits the windows in a new order.
+    """Each epoch slices the stream at new offsets and visits the windows in a new order.
 
     The last window wraps round, so every token is a target in every epoch.
     """
@@ -74,12 +73,12 @@ class ShuffledSequences(TrainingSequences):
         self.stream, self.seq_len, self.seed = stream, seq_len, seed
         self.per_epoch = -(-len(stream) // seq_len)
 
-    def locate(self, numbers: np.ndarray) -> Iterator[tuple[int, TokenStream, int]]:
-        epochs, places = np.divmod(numbers, self.per_epoch)
+    def locate(self, indices: np.ndarray) -> Iterator[tuple[int, TokenStream, int]]:
+        epochs, offsets = np.divmod(indices, self.per_epoch)
         for epoch in np.unique(epochs).tolist():
             seed = derive_seed(self.seed, epoch)
             in_epoch = np.flatnonzero(epochs == epoch)
-            windows = permute(places[in_epoch], self.per_epoch, seed)
+            windows = permute(offsets[in_epoch], self.per_epoch, seed)
             for row, window in zip(in_epoch, windows.tolist(), strict=True):
                 yield int(row), self.stream, seed + window * self.seq_len
 
@@ -93,33 +92,35 @@ class Mixture(TrainingSequences):
         self.per_period = np.bincount(self.part_at, minlength=len(parts))
         if not self.per_period.all():
             raise StokerError(
-                f"Corpus {self.per_period.argmin() + 1} has under 1/{BLEND_PERIOD:,} of the "
-                "mixture and would never be read. Raise its weight in data.weights."
+                "Corpus {number} has under 1/{period:,} of the mixture and would never be "
+                "read. Raise its weight in data.weights.",
+                number=self.per_period.argmin() + 1,
+                period=BLEND_PERIOD,
             )
 
-    def locate(self, numbers: np.ndarray) -> Iterator[tuple[int, TokenStream, int]]:
-        periods, places = np.divmod(numbers, BLEND_PERIOD)
+    def locate(self, indices: np.ndarray) -> Iterator[tuple[int, TokenStream, int]]:
+        periods, offsets = np.divmod(indices, BLEND_PERIOD)
         for index, part in enumerate(self.parts):
-            mine = np.flatnonzero(self.part_at[places] == index)
-            earlier = periods[mine] * self.per_period[index]
-            for row, stream, start in part.locate(earlier + self.number_at[places[mine]]):
-                yield mine[row], stream, start
+            in_part = np.flatnonzero(self.part_at[offsets] == index)
+            earlier = periods[in_part] * self.per_period[index]
+            for row, stream, start in part.locate(earlier + self.number_at[offsets[in_part]]):
+                yield in_part[row], stream, start
 
 
 def blend_order(weights: Sequence[float], count: int) -> tuple[np.ndarray, np.ndarray]:
     """Megatron's blending: each sample comes from the corpus furthest below its target fraction."""
     fractions = np.array(weights, np.float64) / np.sum(weights)
     taken = np.zeros(len(fractions))
-    parts, numbers = np.empty(count, np.int64), np.empty(count, np.int64)
-    for place in range(count):
-        part = (fractions * max(place, 1) - taken).argmax()
-        parts[place], numbers[place] = part, taken[part]
+    parts, indices = np.empty(count, np.int64), np.empty(count, np.int64)
+    for position in range(count):
+        part = (fractions * max(position, 1) - taken).argmax()
+        parts[position], indices[position] = part, taken[part]
         taken[part] += 1
-    return parts, numbers
+    return parts, indices
 
 
 class EvaluationSequences:
-    """Windows that cover each stream once, thinned evenly to about `most` windows in all.
+    """Windows that cover each stream once, thinned evenly to about `max_windows` in all.
 
     A stream's last window is filled up with NO_TOKEN.
     """
@@ -128,7 +129,7 @@ class EvaluationSequences:
         self,
         streams: Sequence[TokenStream],
         seq_len: int,
-        most: int | None = None,
+        max_windows: int | None = None,
         weights: Sequence[float] | None = None,
     ) -> None:
         self.streams, self.seq_len = streams, seq_len
@@ -136,15 +137,17 @@ class EvaluationSequences:
         weights = weights or [max(total, 1) for total in available]
         self.windows: list[tuple[int, int]] = []
         for index, (total, weight) in enumerate(zip(available, weights, strict=True)):
-            count = total if most is None else min(total, math.ceil(most * weight / sum(weights)))
-            self.windows += [(index, place * total // count * seq_len) for place in range(count)]
+            count = total
+            if max_windows is not None:
+                count = min(total, math.ceil(max_windows * weight / sum(weights)))
+            self.windows += [(index, n * total // count * seq_len) for n in range(count)]
 
     def __len__(self) -> int:
         return len(self.windows)
 
-    def read(self, numbers: np.ndarray) -> np.ndarray:
-        rows = np.full((len(numbers), self.seq_len + 1), NO_TOKEN, np.int64)
-        for row, number in zip(rows, numbers, strict=True):
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        rows = np.full((len(indices), self.seq_len + 1), NO_TOKEN, np.int64)
+        for row, number in zip(rows, indices, strict=True):
             index, start = self.windows[number]
             count = min(self.seq_len + 1, len(self.streams[index]) - start)
             row[:count] = self.streams[index].read(start, count)

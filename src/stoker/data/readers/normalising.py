@@ -1,6 +1,7 @@
-"""The one step that gives a row the same meaning, whatever held it.
+"""Normalising rows, so that the same data means the same in CSV, JSON, Parquet or any format.
 
-Readers hand over cells as their format has them. From here on nothing knows the container.
+Saving data changes it: pandas prints a list as text in a CSV file, and makes floats of integers if
+a column has gaps. Readers hand over cells as they are, and `Normaliser` undoes such changes.
 """
 
 import contextlib
@@ -11,35 +12,36 @@ from decimal import Decimal
 from typing import Any
 
 from stoker import console
+from stoker.data.readers.arrow import is_padded, is_whole_float, without_padding
 from stoker.data.readers.base import (
+    ColumnKind,
     Columns,
     ColumnUse,
-    Holds,
     RawRow,
     Record,
     from_json_cell,
     record_of,
 )
-from stoker.data.readers.json_texts import are_messages, decoded_items
-from stoker.data.readers.literals import Abridged, parse_literal
-from stoker.data.readers.padding import is_padded, is_whole_float, without_padding
-from stoker.data.readers.python_values import to_json, untagged
+from stoker.data.readers.python_values import Abridged, parse_literal, to_json, untagged
+from stoker.i18n import Message
 
 _OPENS_A_LIST = re.compile(r" *[\[{]")
 _PYTHON_MESSAGES = re.compile(r" *\[?\{(?:'.*?)?'(?:role|from)': '| *\['\{", re.DOTALL)
 _JSON_OBJECTS = re.compile(r'[\s\[]*\{\s*"')
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d*)\.0")
-ABRIDGED = (
+ABRIDGED = Message(
     "NumPy wrote `...` for the middle of a list, so its items are lost. Save the rows as JSON "
     "lines or Parquet"
 )
+
+_PARTS_OF_A_TOOL = ("function", "parameters", "properties")
 
 
 def _is_list_of(value: Any, kinds: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, kinds) for item in value)
 
 
-def _is_as_written(items: list[Any]) -> bool:
+def _needs_no_decoding(items: list[Any]) -> bool:
     return decoded_items(items) is items and not is_padded(items)
 
 
@@ -50,7 +52,7 @@ def _printed_messages(text: str) -> Any:
 
 
 # What each kind of column could have held before a table printed it. Anything else there is text.
-_COULD_HOLD: dict[Holds, Callable[[Any], bool]] = {
+_COULD_HOLD: dict[ColumnKind, Callable[[Any], bool]] = {
     "text": lambda value: False,
     "lines": lambda value: _is_list_of(value, str),
     "part": lambda value: _is_list_of(value, str) or _is_list_of(value, int | float),
@@ -61,9 +63,9 @@ _COULD_HOLD: dict[Holds, Callable[[Any], bool]] = {
 
 
 class Normaliser:
-    """For one file. Where a cell alone is ambiguous, its whole column decides.
+    """Normalises the rows of one file. Where a cell alone is ambiguous, its column decides.
 
-    `reread` gives the file's rows again. It is called only when such a cell is met.
+    `reread` yields the file's rows again. It is called only when such a cell is met.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Normaliser:
         for name, _ in use.holds:
             value = values[name] = cells[name]
             if type(value) is not str or value[:1] in "[{ ":
-                is_ready = is_ready and type(value) is list and _is_as_written(value)
+                is_ready = is_ready and type(value) is list and _needs_no_decoding(value)
         if is_ready:  # Nearly every row is ordinary text, or messages.
             return Record(row.place, values, use)
         try:
@@ -91,15 +93,15 @@ class Normaliser:
         except Abridged:
             return Record(row.place, problem=ABRIDGED)
         except RecursionError:
-            return Record(row.place, problem="the JSON is nested too deeply")
+            return Record(row.place, problem=Message("the JSON is nested too deeply"))
 
     def _decoded(self, row: RawRow, use: ColumnUse) -> Record:
         values, has_tags, has_padding = {}, row.has_tags, False
-        for name, holds in use.holds:
-            value = self._value(name, holds, row.cells[name])
+        for name, kind in use.holds:
+            value = self._value(name, kind, row.cells[name])
             value = values[name] = decoded_items(value) if isinstance(value, list) else value
             if isinstance(value, list | dict):
-                has_tags = has_tags or value is not row.cells[name]  # A printed date is one.
+                has_tags = has_tags or value is not row.cells[name]  # Parsing may add tags.
                 has_padding = has_padding or is_padded(value)
         if has_padding:
             values = without_padding(values)
@@ -108,9 +110,9 @@ class Normaliser:
         record.tagged = values if has_tags else None
         return record
 
-    def _value(self, name: str, holds: Holds, value: Any) -> Any:
+    def _value(self, name: str, kind: ColumnKind, value: Any) -> Any:
         if type(value) is str:
-            return self._from_text(name, holds, value)
+            return self._from_text(name, kind, value)
         if isinstance(value, float | Decimal):
             if is_whole_float(value) and self._held_integers(name):
                 return int(value)
@@ -118,41 +120,41 @@ class Normaliser:
                 return None if math.isnan(value) else Decimal(repr(value))  # as JSON's are read
         return value
 
-    def _from_text(self, name: str, holds: Holds, text: str) -> Any:
+    def _from_text(self, name: str, kind: ColumnKind, text: str) -> Any:
         if not text:
-            is_gap = self._is_table and holds == "anything" and self._held_lists(name, holds)
+            is_gap = self._is_table and kind == "anything" and self._held_lists(name, kind)
             return None if is_gap else text
         if not _OPENS_A_LIST.match(text):
             is_whole = text.endswith(".0") and _WHOLE_FLOAT.fullmatch(text)
             return text[:-2] if is_whole and self._held_integers(name) else text
-        if holds == "structure":  # JSON is left for the code that asks for the structure.
+        if kind == "structure":  # JSON is left for the code that asks for the structure.
             is_json = _JSON_OBJECTS.match(text) or from_json_cell(text) is not text
             value = None if is_json else parse_literal(text)
         elif messages := _printed_messages(text):
             value = messages
-        elif self._is_table and holds != "text" and self._held_lists(name, holds):
+        elif self._is_table and kind != "text" and self._held_lists(name, kind):
             value = parse_literal(text)
         else:
             value = None
         return text if value is None else to_json(value)
 
-    def _held_lists(self, name: str, holds: Holds) -> bool:
-        """Whether every filled cell prints a list or an object. One among texts is a text."""
+    def _held_lists(self, name: str, kind: ColumnKind) -> bool:
+        """Tells whether every filled cell is a printed list or object. If not, all are text."""
 
-        def prints_one(cell: str) -> bool:
+        def is_printed_list(cell: str) -> bool:
             try:
-                return bool(_OPENS_A_LIST.match(cell)) and _COULD_HOLD[holds](parse_literal(cell))
+                return bool(_OPENS_A_LIST.match(cell)) and _COULD_HOLD[kind](parse_literal(cell))
             except Abridged:
-                return _COULD_HOLD[holds]([0])
+                return _COULD_HOLD[kind]([0])
 
         def judge() -> bool:
-            verdicts = map(prints_one, filter(None, self._column(name)))
-            return next(verdicts, False) and all(verdicts)
+            are_lists = map(is_printed_list, filter(None, self._column(name)))
+            return next(are_lists, False) and all(are_lists)
 
-        return self._verdict(name, "lists", judge)
+        return self._cached(name, "lists", judge)
 
     def _held_integers(self, name: str) -> bool:
-        """Whether the column has whole numbers and gaps, of which pandas makes floats."""
+        """Tells whether the column has whole numbers and gaps, of which pandas makes floats."""
 
         def judge() -> bool:
             has_gaps = False
@@ -163,10 +165,10 @@ class Normaliser:
                     return False
             return has_gaps
 
-        return self._verdict(name, "integers", judge)
+        return self._cached(name, "integers", judge)
 
     def _is_in_some_row(self, wanted: str, name: str) -> bool:
-        """A field that other rows have is absent from this one, and not misspelled."""
+        """Tells whether any row has the path `wanted`, which is then not a misspelling."""
 
         def has_it(cell: Any) -> bool:
             try:
@@ -175,14 +177,46 @@ class Normaliser:
                 return False
             return bool(cell) and not record_of("", row, ColumnUse({wanted: name})).problem
 
-        return self._verdict(wanted, "field", lambda: any(map(has_it, self._column(name))))
+        return self._cached(wanted, "field", lambda: any(map(has_it, self._column(name))))
 
     def _column(self, name: str) -> Iterator[Any]:
         with contextlib.closing(self._reread()) as rows:
             yield from (row.cells.get(name) for row in rows)
 
-    def _verdict(self, name: str, question: str, judge: Callable[[], bool]) -> bool:
+    def _cached(self, name: str, question: str, judge: Callable[[], bool]) -> bool:
+        """Answers a question about a column once, since that reads the whole file again."""
         if (name, question) not in self._verdicts:
-            with console.muted():  # The first pass prints the reader's notes.
+            with console.muted():  # The first reading prints the reader's notes.
                 self._verdicts[name, question] = judge()
         return self._verdicts[name, question]
+
+
+def are_messages(value: Any) -> bool:
+    def is_message(item: Any) -> bool:
+        keys = item.keys() if isinstance(item, dict) else set()
+        return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
+
+    return all(map(is_message, value if isinstance(value, list) else [value]))
+
+
+def decoded_items(items: list[Any]) -> list[Any]:
+    """Parses messages or tools that are JSON strings. Any other list is returned itself."""
+    first = items[0] if items else None
+    if type(first) is str and first.startswith('{"'):
+        decoded = list(map(from_json_cell, items))
+        return decoded if are_messages(decoded) or all(map(_is_tool, decoded)) else items
+    if _is_tool(first) and (decoded := list(map(_decoded_tool, items))) != items:
+        return decoded
+    return items
+
+
+def _is_tool(value: Any) -> bool:
+    return type(value) is dict and ("function" in value or "parameters" in value)
+
+
+def _decoded_tool(value: Any, key: str = "") -> Any:
+    decoded = from_json_cell(value)
+    if not isinstance(decoded, dict):
+        return value
+    parts = [name for name in decoded if key == "properties" or name in _PARTS_OF_A_TOOL]
+    return decoded | {name: _decoded_tool(decoded[name], name) for name in parts}

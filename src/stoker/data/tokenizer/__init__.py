@@ -1,4 +1,4 @@
-"""Text to ids and back."""
+"""Tokenizers. `base.Tokenizer` is the interface, and `open_tokenizer` loads any kind."""
 
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.data.tokenizer.opening import open_tokenizer

@@ -1,4 +1,4 @@
-"""What every tokenizer does, and the tokens that start and end a document."""
+"""What every tokenizer does: text to ids and back, its special tokens, and its chat templates."""
 
 import hashlib
 import json
@@ -13,23 +13,28 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker import files
-from stoker.data.tokenizer.named_templates import to_save
 from stoker.errors import StokerError
+from stoker.i18n import Message
 
 TOKENIZER_VERSION = 2
 CONFIG_FILE = "tokenizer_config.json"
 
+# A model may have several chat templates. Transformers chooses between these two by name.
+DEFAULT, FOR_TOOLS = "default", "tool_use"
+
 
 @dataclass
-class Prompting:
+class PromptFormat:
     """The prompt format that the model was trained on. It is saved with the tokenizer."""
 
     format: Literal["text", "pairs", "chat"] = "text"
     separator: str = "\n"
-    parse_special_tokens: bool = False  # from version 2
+    parse_special_tokens: bool = False  # saved since TOKENIZER_VERSION 2
 
 
 class Tokenizer(ABC):
+    """A vocabulary, with the chat templates and generation settings that travel with it."""
+
     def __init__(
         self, vocab_size: int, end_token: str, start_token: str | None, add_start: bool
     ) -> None:
@@ -46,19 +51,22 @@ class Tokenizer(ABC):
             )
         self.opening_ids = [self.start_id] if add_start and self.start_id is not None else []
         self.chat_template: str | None = None
-        self.named_templates: dict[str, str] = {}  # all that the model came with
-        self.prompting = Prompting()
+        self.named_templates: dict[str, str] = {}  # every chat template that the model came with
+        self.prompting = PromptFormat()
         # The model came with its chat template or was tuned under it, and did not just borrow it.
         self.knows_template = False
-        self.may_drop_characters = False  # Runs of release 0.2 did, and must resume.
-        # What the model's maker advises, under the names of Hugging Face's generation_config.json.
+        self.may_drop_characters = False  # Only older runs set this; see `legacy.Features`.
+        # The sampling settings of the base model, named as in generation_config.json.
         self.sampling_defaults: dict[str, Any] = {}
-        self.base_end_ids: list[int] = []  # where the model that it came with stops
+        self.base_end_ids: list[int] = []  # the base model's EOS ids
         self.pad_token: str | None = None
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids of each text alone. A special token's spelling stays text, unless `use` says not."""
+        """Encodes each text, with no start or end token.
+
+        A special token's spelling stays plain text, unless `prompting.parse_special_tokens` is set.
+        """
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -74,13 +82,13 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _rules(self) -> list[Any]:
-        """Everything that decides the ids of a text, as JSON values."""
+        """Returns everything that decides the ids of a text, as JSON values."""
 
     @abstractmethod
     def _save_vocabulary(self, folder: Path) -> dict[str, Any]:
         """Returns the entries that the config file needs for this kind of tokenizer."""
 
-    def use(self, prompting: Prompting) -> None:
+    def use(self, prompting: PromptFormat) -> None:
         if prompting.parse_special_tokens != self.prompting.parse_special_tokens:
             self._parse_special_tokens(prompting.parse_special_tokens)
             vars(self).pop("spelled_as_text", None)
@@ -91,7 +99,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def spelled_as_text(self) -> re.Pattern[str]:
-        """Finds the special tokens whose spelling in a text does not become the token."""
+        """Matches the special tokens whose spelling in a text does not become the token."""
         ids = self.special_ids
         return any_of(token for token in ids if ids[token] not in self._encode_spelling(token))
 
@@ -100,7 +108,7 @@ class Tokenizer(ABC):
 
     @property
     def serves_chats(self) -> bool:
-        """Whether messages go through the chat template, whatever the latest run trained on."""
+        """Tells whether messages go through the chat template, whatever the last run trained on."""
         return self.prompting.format == "chat" or bool(self.chat_template and self.knows_template)
 
     @property
@@ -108,20 +116,20 @@ class Tokenizer(ABC):
         return None if self.pad_token is None else self._id_of(self.pad_token)
 
     def encode(self, text: str) -> list[int]:
-        """Ids of the text alone, with no start or end token."""
+        """Encodes the text, with no start or end token."""
         return self.encode_batch([text])[0]
 
     def encode_inner(self, texts: Sequence[str]) -> list[list[int]]:
-        """For texts that follow other tokens. Some tokenizers mark where a text begins."""
+        """Encodes texts that follow a special token, without the `▁` that marks a text's start."""
         return self.encode_batch(texts)
 
     def encode_continued(self, texts: Sequence[str]) -> list[list[int]]:
-        """For texts that follow other text. Some also mark the text after each special token."""
+        """Encodes texts that follow other text, without the `▁` that may follow a token."""
         return self.encode_inner(texts)
 
     @cached_property
     def stripping_ids(self) -> tuple[set[int], set[int]]:
-        """The special tokens that swallow white space on their left, and on their right."""
+        """Returns the special tokens that swallow white space on their left, and on their right."""
         return set(), set()
 
     @cached_property
@@ -131,8 +139,10 @@ class Tokenizer(ABC):
 
     @cached_property
     def control_tokens(self) -> re.Pattern[str]:
-        """Finds what Transformers' `skip_special_tokens` skips. Added text, as `<think>`, stays."""
-        return any_of(token for token, at in self.special_ids.items() if not self.token_bytes[at])
+        """Matches what Transformers' `skip_special_tokens` skips, so not `<think>`."""
+        return any_of(
+            token for token, token_id in self.special_ids.items() if not self.token_bytes[token_id]
+        )
 
     def ids_of(self, tokens: Iterable[str]) -> list[int]:
         return [self._require_id(token, "add_tokens") for token in dict.fromkeys(tokens)]
@@ -143,27 +153,27 @@ class Tokenizer(ABC):
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        """How many bytes of text each id stands for."""
+        """Returns how many bytes of text each id stands for."""
         return self._count_bytes()
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that turn a document into the same ids."""
+        """Returns a hash that is equal for tokenizers that give a document the same ids."""
         parts = [*self._rules(), self.opening_ids, self.end_id]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
     def cache_key(self) -> list[Any]:
-        """Stores record the fingerprint, so it cannot grow. This adds whatever it leaves out."""
+        """Adds what `fingerprint` leaves out. Stores record that hash, so it cannot be extended."""
         return [self.fingerprint]
 
     def save(self, folder: Path) -> None:
-        """As files that `open_tokenizer` reads."""
+        """Writes the files that `open_tokenizer` reads."""
         config = {
             "stoker_version": TOKENIZER_VERSION,
             "bos_token": self.start_token,
             "eos_token": self.end_token,
             "stoker_add_start": self.add_start,
-            "chat_template": to_save(self.named_templates, self.chat_template),
+            "chat_template": templates_to_save(self.named_templates, self.chat_template),
             "stoker_prompting": asdict(self.prompting),
             "stoker_generation": {
                 "end_ids": self.base_end_ids,
@@ -176,20 +186,63 @@ class Tokenizer(ABC):
 
     def _require_id(self, token: str, setting: str) -> int:
         if (token_id := self._id_of(token)) is None:
-            special = " ".join(self._special_tokens()[:12]) or "(it lists no special tokens)"
+            special = " ".join(self._special_tokens()[:12])
             raise StokerError(
-                f"The tokenizer has no token {token!r}. Set --tokenizer.{setting} to one of its "
-                f"own, such as: {special}"
+                "The tokenizer has no token {token!r}. Set --tokenizer.{setting} to one of its "
+                "own, such as: {special}",
+                token=token,
+                setting=setting,
+                special=special or Message("(it lists no special tokens)"),
             )
         return token_id
 
 
 def token_text(token: str | dict[str, str] | None) -> str | None:
-    """Of an entry of tokenizer_config.json."""
+    """tokenizer_config.json gives a token as a string, or as an object with its `content`."""
     return token["content"] if isinstance(token, dict) else token
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """One group, so that `split` keeps what it finds. With no spellings it matches nothing."""
+    """Matches any of the strings, in one group, so that `split` keeps them."""
     longest_first = sorted(spellings, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '^(?!)'})")
+    return re.compile(
+        f"({'|'.join(map(re.escape, longest_first)) or '^(?!)'})"
+    )  # (?!) never matches
+
+
+def templates_by_name(chat_template: Any) -> dict[str, str]:
+    """Reads Transformers' `chat_template`, which is a string, a dict or a list of entries."""
+    if isinstance(chat_template, list):
+        return {entry["name"]: entry["template"] for entry in chat_template}
+    if isinstance(chat_template, dict):
+        return dict(chat_template)
+    return {DEFAULT: chat_template} if chat_template else {}
+
+
+def read_saved_templates(folder: Path, chat_template: Any) -> dict[str, str]:
+    """Also looks in Jinja files, where Transformers moves templates when it saves."""
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    paths[DEFAULT] = folder / "chat_template.jinja"
+    moved = {name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()}
+    return templates_by_name(chat_template) | moved
+
+
+def merge_templates(templates: dict[str, str]) -> str | None:
+    """Builds one template that picks the one for tools when Transformers would."""
+    if not {DEFAULT, FOR_TOOLS} <= templates.keys() or templates[DEFAULT] == templates[FOR_TOOLS]:
+        return templates.get(DEFAULT)
+    # Jinja drops a template's last line break, and the first one after a tag.
+    tools, plain = (templates[name].removesuffix("\n") for name in (FOR_TOOLS, DEFAULT))
+    return f"{{% if tools %}}\n{tools}{{% else %}}\n{plain}{{% endif %}}"
+
+
+def templates_to_save(
+    templates: dict[str, str], in_use: str | None
+) -> str | list[dict[str, str]] | None:
+    """Keeps all the base model's templates, but makes Transformers pick `in_use`."""
+    if in_use and in_use != merge_templates(templates):
+        chosen = (DEFAULT, FOR_TOOLS) if FOR_TOOLS in templates else (DEFAULT,)
+        templates = templates | dict.fromkeys(chosen, in_use)
+    if templates.keys() <= {DEFAULT}:
+        return in_use
+    return [{"name": name, "template": template} for name, template in templates.items()]

@@ -9,11 +9,11 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from stoker import console
 from stoker.config.settings import TokenizerSettings
-from stoker.console import tr
 from stoker.data.pretrain.documents import Text
 from stoker.data.tokenizer import Tokenizer
 from stoker.data.tokenizer.huggingface import HuggingFaceTokenizer, add_tokens
 from stoker.errors import StokerError
+from stoker.i18n import tr
 
 END_TOKEN, START_TOKEN = "<|endoftext|>", "<|startoftext|>"
 SAMPLE_BYTES_PER_TOKEN = 512
@@ -26,8 +26,8 @@ WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Words are cut to this in training only: Chinese has no spaces, and the trainer's cost of a word
-# grows faster than its length.
+# In training only, words are cut to 32 characters: Chinese has no spaces, and the trainer's cost
+# of a word grows faster than its length.
 BOUNDED_WORD = r"[\s\S]{1,32}"
 
 
@@ -37,15 +37,16 @@ def train_bpe(texts: Iterable[Text], settings: TokenizerSettings) -> Tokenizer:
     start = settings.start_token or (START_TOKEN if settings.add_start else None)
     special = [end] if start in (None, end) else [end, start]
     added = [token for token in dict.fromkeys(settings.add_tokens or ()) if token not in special]
-    if vocab_size < (least := 256 + len(special) + len(added)):
+    if vocab_size < (minimum := 256 + len(special) + len(added)):
         raise StokerError(
-            f"tokenizer.vocab_size must be at least {least}: "
-            "one token for each byte, and the start, end and added tokens."
+            "tokenizer.vocab_size must be at least {minimum}: one token for each byte, and the "
+            "start, end and added tokens.",
+            minimum=minimum,
         )
     budget = min(SAMPLE_BYTES_PER_TOKEN * max(vocab_size, 2048), MAX_SAMPLE_BYTES)
     sample = sample_passages(texts, budget)
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = _splitting(WORDS, BOUNDED_WORD)
+    backend.pre_tokenizer = _pre_tokenizer(WORDS, BOUNDED_WORD)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size - len(added),
@@ -56,24 +57,28 @@ def train_bpe(texts: Iterable[Text], settings: TokenizerSettings) -> Tokenizer:
     sample_size = console.size(sum(map(len, sample)))
     console.say(
         tr(
-            f"Training a tokenizer of {vocab_size:,} tokens on {sample_size} of text.",
-            f"正在用 {sample_size} 文本训练分词器，词表大小 {vocab_size:,}。",
+            "Training a tokenizer of {vocab_size:,} tokens on {sample_size} of text.",
+            vocab_size=vocab_size,
+            sample_size=sample_size,
         )
     )
     backend.train_from_iterator((passage.decode() for passage in sample), trainer)
-    backend.pre_tokenizer = _splitting(WORDS)
+    backend.pre_tokenizer = _pre_tokenizer(WORDS)
     add_tokens(backend, added)
     return HuggingFaceTokenizer(backend, end, start, bool(settings.add_start))
 
 
-def _splitting(*patterns: str) -> pre_tokenizers.PreTokenizer:
-    splits = [pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns]
+def _pre_tokenizer(*patterns: str) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
 def sample_passages(texts: Iterable[Text], budget: int) -> list[bytes]:
-    """The passages of lowest hash that fit in `budget` bytes: real corpora are sorted by source."""
+    """Keeps the passages of lowest hash that fit in `budget` bytes.
+
+    Taking the first ones would not do, since real corpora are sorted by source.
+    """
     heap: list[tuple[int, bytes]] = []
     size = 0
     for number, (text, _) in enumerate(texts):

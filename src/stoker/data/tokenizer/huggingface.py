@@ -12,15 +12,16 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from stoker import files, hub
-from stoker.data.tokenizer.base import Tokenizer
-from stoker.data.tokenizer.named_templates import by_name
+from stoker.data.tokenizer.base import Tokenizer, templates_by_name
 from stoker.data.tokenizer.round_trip import LostCharacters, garbled
 from stoker.errors import StokerError
+from stoker.i18n import Message
 
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[EOS]", "[SEP]")
-# Under Transformers 4 these replace the rule of tokenizer.json with `add_bos_token`.
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "[EOS]", "[SEP]")
+# In Transformers 4, these tokenizer classes let `add_bos_token` override tokenizer.json.
 _CLASSES_WITH_ADD_BOS = ("Llama", "CodeLlama", "Gemma")
-_ANCHOR = "\U0010fffe"  # a noncharacter
+_SENTINEL = "\U0010fffe"  # a Unicode noncharacter, added as a token to stand before a text
+# These edits to tokenizer.json stop it from putting a space or `▁` before a text.
 _NO_PREFIX = {
     r'\{"type": "Prepend", [^}]*\}': '{"type": "Sequence", "normalizers": []}',
     '"prepend_scheme": "always"': '"prepend_scheme": "never"',
@@ -46,13 +47,14 @@ class HuggingFaceTokenizer(Tokenizer):
         backend.no_padding()
         backend.no_truncation()
         # An exported tokenizer must begin a prompt the way that training began a document.
-        backend.post_processor = _adding(start_token if add_start else None, self.opening_ids)
+        prefix_token = start_token if add_start else None
+        backend.post_processor = _post_processor(prefix_token, self.opening_ids)
         backend.encode_special_tokens = True
         self.unknown_token: str | None = None
-        self.own_files: dict[str, bytes] = {}  # the same vocabulary, in other programs' formats
+        self.vocabulary_files: dict[str, bytes] = {}  # the vocabulary in other programs' formats
 
     def encode(self, text: str) -> list[int]:
-        self._require_kept([text])
+        self._refuse_dropped_characters([text])
         # One text is not worth waking the thread pool for.
         return self.backend.encode(text, add_special_tokens=False).ids
 
@@ -63,40 +65,39 @@ class HuggingFaceTokenizer(Tokenizer):
     def _lost_characters(self) -> LostCharacters:
         return LostCharacters(self.backend)
 
-    def _require_kept(self, texts: Sequence[str]) -> None:
+    def _refuse_dropped_characters(self, texts: Sequence[str]) -> None:
         if not self.may_drop_characters:
             self._lost_characters.require_none(texts)
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        self._require_kept(texts)
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        self._refuse_dropped_characters(texts)
+        return _batch_ids(self.backend, texts)
 
     def encode_inner(self, texts: Sequence[str]) -> list[list[int]]:
-        self._require_kept(texts)
-        anchored = [_ANCHOR + text.replace(_ANCHOR, "\N{REPLACEMENT CHARACTER}") for text in texts]
-        encodings = self._anchored.encode_batch_fast(anchored, add_special_tokens=False)
-        return [encoding.ids[1:] for encoding in encodings]
+        self._refuse_dropped_characters(texts)
+        marked = [
+            _SENTINEL + text.replace(_SENTINEL, "\N{REPLACEMENT CHARACTER}") for text in texts
+        ]
+        return [ids[1:] for ids in _batch_ids(self._with_sentinel, marked)]
 
     def encode_continued(self, texts: Sequence[str]) -> list[list[int]]:
-        if self._unmarked is None:
+        if self._without_prefix is None:
             return self.encode_inner(texts)
-        self._require_kept(texts)
-        self._unmarked.encode_special_tokens = self.backend.encode_special_tokens
-        encodings = self._unmarked.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        self._refuse_dropped_characters(texts)
+        self._without_prefix.encode_special_tokens = self.backend.encode_special_tokens
+        return _batch_ids(self._without_prefix, texts)
 
     @cached_property
-    def _unmarked(self) -> tokenizers.Tokenizer | None:
-        """A copy that puts no space before a text; or None, if this one puts none after a token."""
+    def _without_prefix(self) -> tokenizers.Tokenizer | None:
+        """Returns a copy of the backend that puts no space before a text. None if none is put."""
         rules = json.loads(self.backend.to_str())
         steps = {name: json.dumps(rules[name]) for name in ("normalizer", "pre_tokenizer")}
-        unmarked = dict(steps)
+        edited = dict(steps)
         for pattern, replacement in _NO_PREFIX.items():
-            unmarked = {name: re.sub(pattern, replacement, text) for name, text in unmarked.items()}
-        if unmarked == steps:
+            edited = {name: re.sub(pattern, replacement, text) for name, text in edited.items()}
+        if edited == steps:
             return None
-        rules |= {name: json.loads(text) for name, text in unmarked.items()}
+        rules |= {name: json.loads(text) for name, text in edited.items()}
         return tokenizers.Tokenizer.from_str(json.dumps(rules))
 
     @cached_property
@@ -105,16 +106,16 @@ class HuggingFaceTokenizer(Tokenizer):
         return {n for n in added if added[n].lstrip}, {n for n in added if added[n].rstrip}
 
     @cached_property
-    def _anchored(self) -> tokenizers.Tokenizer:
-        """A copy with a sentinel token to prepend, so that a text gets no start-of-text prefix."""
+    def _with_sentinel(self) -> tokenizers.Tokenizer:
+        """Returns a copy that knows the sentinel. Text after it gets no start-of-text prefix."""
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
+        backend.add_tokens([tokenizers.AddedToken(_SENTINEL, normalized=False)])
         backend.encode_special_tokens = self.backend.encode_special_tokens
         return backend
 
     def _parse_special_tokens(self, parse: bool) -> None:
-        self.backend.encode_special_tokens = not parse  # Its "encode" means "as plain text".
-        vars(self).pop("_anchored", None)
+        self.backend.encode_special_tokens = not parse  # True encodes them as plain text.
+        vars(self).pop("_with_sentinel", None)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
@@ -153,7 +154,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _save_vocabulary(self, folder: Path) -> dict[str, Any]:
         files.write_text(folder / "tokenizer.json", self.backend.to_str())
-        for name, content in self.own_files.items():
+        for name, content in self.vocabulary_files.items():
             (folder / name).write_bytes(content)
         special = self._special_tokens()
         # With these, Transformers reads the folder too. It makes any token named here a special
@@ -170,13 +171,17 @@ class HuggingFaceTokenizer(Tokenizer):
             config["unk_token"] = self.unknown_token
         if getattr(self.backend.pre_tokenizer, "add_prefix_space", False):
             config["add_prefix_space"] = True  # Transformers 4 would turn it off.
-        if self.own_files:  # They lack the added tokens, which their readers look for here.
+        if self.vocabulary_files:  # Their readers look for the added tokens here.
             added = sorted(self.backend.get_added_tokens_decoder().items())
             config["added_tokens_decoder"] = {str(i): token.__getstate__() for i, token in added}
         return config
 
 
-def _adding(start_token: str | None, ids: list[int]) -> processors.TemplateProcessing:
+def _batch_ids(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _post_processor(start_token: str | None, ids: list[int]) -> processors.TemplateProcessing:
     if start_token is None:
         return processors.TemplateProcessing(single=["$A"], special_tokens=[])
     # `gguf` knows the entry by the token's name, but `:` and `$` are the template's own syntax.
@@ -189,7 +194,7 @@ def _adding(start_token: str | None, ids: list[int]) -> processors.TemplateProce
 
 
 def add_tokens(backend: tokenizers.Tokenizer, tokens: Sequence[str]) -> None:
-    """They are not special, so their spelling in any text becomes the token."""
+    """Adds ordinary tokens, not special ones, so their spelling in any text becomes the token."""
     if not all(token.strip() for token in tokens):
         raise StokerError("tokenizer.add_tokens has an empty token.")
     new = [token for token in tokens if backend.token_to_id(token) is None]
@@ -201,8 +206,10 @@ def read_json_backend(path: Path) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # The library raises no narrower type.
         raise StokerError(
-            f"{path} is not a Hugging Face tokenizer.json: {error}\n"
-            "If it is GPT-2's vocab.json, name its merges file with --tokenizer.merges."
+            "{path} is not a Hugging Face tokenizer.json: {error}\n"
+            "If it is GPT-2's vocab.json, name its merges file with --tokenizer.merges.",
+            path=path,
+            error=error,
         ) from None
 
 
@@ -211,11 +218,14 @@ def read_gpt2_backend(vocab: Path, merges: Path) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
     except Exception as error:  # The library raises no narrower type.
         raise StokerError(
-            f"{vocab} and {merges} could not be read as GPT-2's vocabulary and merges: {error}"
+            "{vocab} and {merges} could not be read as GPT-2's vocabulary and merges: {error}",
+            vocab=vocab,
+            merges=merges,
+            error=error,
         ) from None
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(_usual_ends_in(backend))
+    backend.add_special_tokens(_common_end_tokens_in(backend))
     return backend
 
 
@@ -229,7 +239,7 @@ class Pretrained(NamedTuple):
 
 
 def read_pretrained(name: str) -> Pretrained:
-    """From a Transformers folder or a hub name."""
+    """Loads through Transformers, from a folder or a hub name."""
     local = hub.local_files_only(name)
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
@@ -245,32 +255,37 @@ def read_pretrained(name: str) -> Pretrained:
         config = get_tokenizer_config(name, local_files_only=local)
     except Exception as error:  # Hub, file and conversion errors share no base class.
         raise StokerError(
-            f"No tokenizer could be loaded from {name}: {str(error).strip().splitlines()[0]}\n"
-            "Give a tokenizer.json, a folder or a hub name. HF_ENDPOINT selects a hub mirror."
+            "No tokenizer could be loaded from {name}: {reason}\n"
+            "Give a tokenizer.json, a folder or a hub name. HF_ENDPOINT selects a hub mirror.",
+            name=name,
+            reason=str(error).strip().splitlines()[0],
         ) from None
     if len(loaded) <= len(loaded.all_special_ids):
-        raise StokerError(f"{name} holds no tokenizer files.")
+        raise StokerError("{name} holds no tokenizer files.", name=name)
     adds_start = loaded("a").input_ids[:1] == [loaded.bos_token_id]
     # Transformers 5 ignores this key beside a tokenizer.json, and DeepSeek's rule is nowhere else.
     declared = config.get("add_bos_token")
     can_turn_off = str(config.get("tokenizer_class")).startswith(_CLASSES_WITH_ADD_BOS)
     if loaded.bos_token and (declared is True or (declared is False and can_turn_off)):
         adds_start = declared
-    templates = by_name(loaded.chat_template)
+    templates = templates_by_name(loaded.chat_template)
     end = loaded.eos_token or loaded.sep_token
     prompting = loaded.init_kwargs.get("stoker_prompting", {})
     return Pretrained(backend, loaded.bos_token, end, adds_start, templates, prompting)
 
 
-def usual_end_token(backend: tokenizers.Tokenizer, name: object) -> str:
-    present = _usual_ends_in(backend)
-    if len(present) != 1:
-        raise StokerError(
-            f"{name} does not say which token ends a document. Name it with --tokenizer.end_token"
-            + (f", for example {' or '.join(present)}." if present else ".")
-        )
-    return present[0]
+def guess_end_token(backend: tokenizers.Tokenizer, name: object) -> str:
+    candidates = _common_end_tokens_in(backend)
+    if len(candidates) == 1:
+        return candidates[0]
+    examples = Message(", for example {tokens}", tokens=Message(" or ").join(candidates))
+    raise StokerError(
+        "{name} does not say which token ends a document. Name it with "
+        "--tokenizer.end_token{examples}.",
+        name=name,
+        examples=examples if candidates else "",
+    )
 
 
-def _usual_ends_in(backend: tokenizers.Tokenizer) -> list[str]:
-    return [token for token in _USUAL_ENDS if backend.token_to_id(token) is not None]
+def _common_end_tokens_in(backend: tokenizers.Tokenizer) -> list[str]:
+    return [token for token in _END_TOKENS if backend.token_to_id(token) is not None]

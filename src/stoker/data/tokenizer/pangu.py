@@ -1,7 +1,9 @@
-"""PanGu-α's tokenizer: jieba finds the words, and SentencePiece cuts them into pieces."""
+"""PanGu-α's tokenizer: jieba finds the words, and SentencePiece splits them into pieces."""
 
+import functools
 import hashlib
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from stoker.data.tokenizer.base import Tokenizer
-from stoker.data.tokenizer.words import cut_words, optional_library
 from stoker.errors import StokerError
+from stoker.extras import import_needed
+from stoker.i18n import Message
 
 KIND = "pangu"
 SAVED_FILE = "vocab.model"
@@ -21,6 +24,26 @@ _SPACE, _NEWLINE = "\u2582", "\u2583"
 _TO_MARKS = str.maketrans({" ": _SPACE, "\n": _NEWLINE})
 _FROM_MARKS = str.maketrans({_SPACE: " ", _NEWLINE: "\n", " ": None, "▁": None})
 _SPECIAL = re.compile(r"</?[a-z]\w*>")
+
+
+def split_words(text: str) -> list[str]:
+    """Returns words that concatenate to the text. `<` and `>` stand alone, so form no token."""
+    return _segmenter().lcut(text)
+
+
+def optional_library(name: str) -> Any:
+    # jieba's source is older than the warnings that Python and setuptools now give.
+    with warnings.catch_warnings(action="ignore"):
+        return import_needed(name, Message("This vocabulary"))
+
+
+@functools.cache
+def _segmenter() -> Any:
+    """Sets jieba up directly. Its own start-up logs, and trusts a cache in the shared /tmp."""
+    segmenter = optional_library("jieba").Tokenizer()
+    segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
+    segmenter.initialized = True
+    return segmenter
 
 
 class PanguTokenizer(Tokenizer):
@@ -37,21 +60,21 @@ class PanguTokenizer(Tokenizer):
         try:
             self._pieces.load_from_serialized_proto(self._model)
         except RuntimeError:
-            raise StokerError(f"{path} is not a SentencePiece model.") from None
+            raise StokerError("{path} is not a SentencePiece model.", path=path) from None
         if self._id_of(END_TOKEN) is None and self._id_of(_SPACE) is None:
             raise StokerError(
-                f"{path} is a SentencePiece model, but not one of PanGu's kind: it has neither "
-                f"{END_TOKEN} nor the space mark. Give its Hugging Face folder or tokenizer.json."
+                "{path} is a SentencePiece model, but not one of PanGu's kind: it has neither "
+                "<eot> nor the space mark. Give its Hugging Face folder or tokenizer.json.",
+                path=path,
             )
         super().__init__(len(self._pieces), end_token or END_TOKEN, start_token, add_start)
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        words = map(cut_words, texts)
-        spaced = (" ".join(word.translate(_TO_MARKS) for word in each) for each in words)
+        spaced = (" ".join(word.translate(_TO_MARKS) for word in split_words(t)) for t in texts)
         return [self._pieces.encode(text) for text in spaced]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._pieces.decode([int(each) for each in ids]).translate(_FROM_MARKS)
+        return self._pieces.decode(list(map(int, ids))).translate(_FROM_MARKS)
 
     def _id_of(self, token: str) -> int | None:
         token_id = self._pieces.piece_to_id(token)

@@ -25,7 +25,7 @@ def _is_frozen_router(module: nn.Module, matrix: Tensor) -> bool:
 
 
 class Adapters:
-    """Gives such layers the same random input before and after a step."""
+    """Measures adapted layers by giving them the same random input before and after a step."""
 
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         self._probes: list[tuple[nn.Module, Tensor]] = []
@@ -35,27 +35,27 @@ class Adapters:
             for module in root.modules()
             if (matrix := _frozen_matrix(module)) is not None
             and all(_frozen_matrix(child) is None for child in module.children())
-            and not any(isinstance(each, nn.Embedding) for each in module.modules())
+            and not any(isinstance(part, nn.Embedding) for part in module.modules())
             and not _is_frozen_router(module, matrix)
         ]
         self.weights = {p for module, _ in layers for p in module.parameters() if p.requires_grad}
-        chance = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
         for module, matrix in layers[:: len(layers) // PROBED_LAYERS + 1]:
             width = getattr(module, "in_features", matrix.size(1))
             dtype = matrix.dtype if matrix.is_floating_point() else torch.float32
-            probe = torch.randn(PROBE_ROWS, width, generator=chance).to(matrix.device, dtype)
+            probe = torch.randn(PROBE_ROWS, width, generator=generator).to(matrix.device, dtype)
             self._probes.append((module, probe))
 
     @torch.no_grad()
     def outputs(self) -> list[Tensor]:
         results = []
         for module, probe in self._probes:
-            with without_dropout(module), contextlib.suppress(Exception):  # It may not be linear.
+            with without_dropout(module), contextlib.suppress(Exception):  # Not every layer fits.
                 results.append(module(probe).float())
         return results
 
     def size(self) -> float | None:
-        """How much the adapters change their layers at present."""
+        """Returns how far the layers' outputs are from those with the adapters zeroed."""
         factors = {p: p.data for module, _ in self._probes for p in module.parameters()}
         factors = {p: data for p, data in factors.items() if p.requires_grad and p.ndim == 2}
         try:
@@ -68,7 +68,7 @@ class Adapters:
         return self.change_since(without)
 
     def change_since(self, before: list[Tensor]) -> float | None:
-        """In the median layer, against the layer's own size."""
+        """Returns the relative change of the output in the median layer."""
         changes = sorted(
             ((new - old).norm() / old.norm().clamp_min(1e-30)).item()
             for old, new in zip(before, self.outputs(), strict=False)

@@ -1,11 +1,14 @@
 """Letting the script's loop run on for a few seconds, with the model's work taken out.
 
-That shows the real rate at every step, and far more batches. The weights no longer learn, so it
-ends before they can be saved or sent anywhere.
+That shows the real learning rate at every step, and far more batches. The weights no longer learn,
+so it ends before they can be saved or sent anywhere.
 """
 
 import math
 import os
+import socket
+import ssl
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -18,32 +21,36 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.utils._pytree import tree_map
 
-from .calls import Pass
-from .losses import ignored_id
-from .outside import stop_before_reaching_out
+from .calls import ForwardPass
+from .passes import ignored_id
 from .patching import Patches
 from .replay import replaying
 from .rows import batch_hash
+from .steps import parameters_of
 from .tensors import grad_scaler, leaves
 
 MAX_STEPS, MAX_ROWS = 100_000, 500_000
+
+_PROGRAMS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.kill")
+_CONNECTIONS = ("socket.connect", "socket.sendto", "socket.sendmsg")
 
 
 class StandIn:
     """Answers a call like the captured one with zeros, in the shapes that its batch needs."""
 
-    def __init__(self, captured: Pass) -> None:
+    def __init__(self, captured: ForwardPass) -> None:
         assert captured.call is not None
-        self.call, self.rows = captured.call, len(captured.table)
+        self.call, self.vocab_size = captured.call, len(captured.table)
         self.arguments = list(leaves([self.call.args, self.call.kwargs]))
         self.tokens_at = next(
-            (at for at, each in enumerate(self.arguments) if _equal(each, captured.tokens)), None
+            (at for at, argument in enumerate(self.arguments) if _equal(argument, captured.tokens)),
+            None,
         )
         with replaying(captured):
             self.output = self.call()
 
     def fits(self, module: nn.Module, kwargs: Any, arguments: list[Tensor]) -> bool:
-        is_alike = [each.ndim for each in arguments] == [each.ndim for each in self.arguments]
+        is_alike = [new.ndim for new in arguments] == [old.ndim for old in self.arguments]
         return module is self.call.module and kwargs.keys() == self.call.kwargs.keys() and is_alike
 
     def answer(self, arguments: list[Tensor]) -> Any:
@@ -53,8 +60,8 @@ class StandIn:
         def resized(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            made = value.new_zeros(_resized(value.shape, sizes)) if value.ndim else value.clone()
-            return made.requires_grad_().clone() if made.is_floating_point() else made
+            output = value.new_zeros(_resized(value.shape, sizes)) if value.ndim else value.clone()
+            return output.requires_grad_().clone() if output.is_floating_point() else output
 
         return tree_map(resized, self.output)
 
@@ -68,6 +75,7 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _resized(shape: Any, sizes: list[tuple[Any, Any]]) -> tuple[int, ...]:
+    """Maps an output's shape to a new batch. `sizes` has each argument's (old, new) shape."""
     for shift in (0, 1):  # The last position may be left out.
         for old, new in sizes:
             if shape[:2] == (old[0], old[1] - shift):
@@ -82,7 +90,7 @@ class FastForward:
 
     def __init__(
         self,
-        captured: Pass,
+        captured: ForwardPass,
         optimizers: list[Optimizer],
         record: dict[str, Any],
         on_end: Callable[[], None],
@@ -90,7 +98,7 @@ class FastForward:
         self.stand_in, self.optimizers, self.on_end = StandIn(captured), optimizers[:], on_end
         self.planned = (record.get("plan") or {}).get("steps") or math.inf
         self.end_token = (record.get("tokenizer") or {}).get("eos")
-        self.rates = [max(step["rates"]) for step in record["steps"] if step["rates"]]
+        self.lrs = [max(step["rates"]) for step in record["steps"] if step["rates"]]
         self.facts: dict[str, Any] = {"batches": 0, "tokens": 0, "longest": 0, "end_tokens": 0}
         self.facts |= {"empty_batches": 0, "ended": None}
         self.patches, self.pid = Patches(), os.getpid()
@@ -98,9 +106,9 @@ class FastForward:
         self._batch: dict[str, Any] = {}
         self._lock, self._last_step = threading.Lock(), math.inf
         self.batch_hashes: list[int] = []
-        for group in (group for each in optimizers for group in each.param_groups):
-            for weight in group["params"]:
-                weight.grad = None  # Optimizers then pass it over.
+        for optimizer in optimizers:
+            for weight in parameters_of(optimizer):
+                weight.grad = None  # Optimizers skip a weight with no gradient.
 
     def start(self, seconds: float) -> None:
         self.stand_in_for_the_model()
@@ -112,7 +120,7 @@ class FastForward:
         timer.start()
 
     def stand_in_for_the_model(self) -> None:
-        """With no end of its own."""
+        """Replaces the forward and backward passes with stubs, until `patches` is closed."""
         wrap = self.patches.wrap
         wrap(nn.Module, "_call_impl", self._call)
         wrap(F, "cross_entropy", self._cross_entropy)
@@ -123,14 +131,10 @@ class FastForward:
         hook = optimizer_module.register_optimizer_step_post_hook(self._stepped)
         self.patches.callback(hook.remove)
 
-    def close(self) -> None:
-        """The model does its own work again."""
-        self.patches.close()
-
     def end(self, why: str) -> None:
         with self._lock:  # Any other thread that gets here waits for the process to be ended.
             counts = list(self._rows.values())
-            self.facts |= {"ended": why, "rates": self.rates[:], "rows": sum(counts)}
+            self.facts |= {"ended": why, "rates": self.lrs[:], "rows": sum(counts)}
             self.facts["distinct_rows"] = len(counts)
             self.on_end()
 
@@ -160,21 +164,21 @@ class FastForward:
         losses = input.select(1, 0) * 0 + 1
         return losses if kwargs.get("reduction") == "none" else losses.mean()
 
-    def _check_range(self, ids: Tensor, rows: int, role: str) -> None:
-        if len(bad := ids[(ids < 0) | (ids >= rows)]):
-            found = {"id": bad[0].item(), "rows": rows, "role": role, "step": len(self.rates) + 1}
-            self.facts.setdefault("out_of_range", found)
+    def _check_range(self, ids: Tensor, vocab_size: int, role: str) -> None:
+        if len(bad := ids[(ids < 0) | (ids >= vocab_size)]):
+            bad_id = {"id": bad[0].item(), "rows": vocab_size, "role": role}
+            self.facts.setdefault("out_of_range", bad_id | {"step": len(self.lrs) + 1})
 
     def _backward(self) -> None:
         batch, self._batch, facts = self._batch, {}, self.facts
         facts["batches"] += bool(batch)
         if batch.get("has_target") is False:
             facts["empty_batches"] += 1
-            facts.setdefault("first_empty", len(self.rates) + 1)
+            facts.setdefault("first_empty", len(self.lrs) + 1)
         if batch.get("training") is False:
-            facts.setdefault("eval_mode_from", len(self.rates) + 1)
+            facts.setdefault("eval_mode_from", len(self.lrs) + 1)
         if (tokens := batch.get("tokens")) is not None:
-            self._check_range(tokens, self.stand_in.rows, "input")
+            self._check_range(tokens, self.stand_in.vocab_size, "input")
             facts["tokens"] += tokens.numel()
             facts["longest"] = max(facts["longest"], *tokens.shape)
             facts["end_tokens"] += int((tokens == self.end_token).sum()) if self.end_token else 0
@@ -188,7 +192,31 @@ class FastForward:
             if "step" in state and optimizer in self.optimizers:
                 state["step"] += 1
         if optimizer is self.optimizers[0]:
-            rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr")]
-            self.rates.append(max(rates, default=0.0))
-            if len(self.rates) >= self._last_step:
-                self.end("done" if len(self.rates) >= self.planned else "time")
+            lrs = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr")]
+            self.lrs.append(max(lrs, default=0.0))
+            if len(self.lrs) >= self._last_step:
+                self.end("done" if len(self.lrs) >= self.planned else "time")
+
+
+def stop_before_reaching_out(stop: Callable[[], None]) -> None:
+    """From now on, `stop` is called in place of any use of the network or of a program."""
+    pid = os.getpid()  # A loader's workers may go on reading a stream.
+
+    def check(connection: Any) -> None:
+        if connection.family in (socket.AF_INET, socket.AF_INET6) and os.getpid() == pid:
+            stop()
+
+    def audit(event: str, args: Any) -> None:
+        if event in _PROGRAMS and os.getpid() == pid:
+            stop()
+        elif event in _CONNECTIONS:
+            check(args[0])
+
+    def send(original: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+        check(connection)
+        return original(connection, *args, **kwargs)
+
+    sys.addaudithook(audit)
+    for kind in (socket.socket, ssl.SSLSocket):  # Sending on an open connection is not audited.
+        for name in ("send", "sendall"):
+            Patches().wrap(kind, name, send)

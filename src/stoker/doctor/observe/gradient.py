@@ -1,20 +1,32 @@
-"""Reading what a loss really did from the gradient of the logits.
+"""Reading what a loss really did from the gradient of the logits or of the last hidden state.
 
-Under cross-entropy, with or without label smoothing and z-loss, a position's row is
-a * softmax - b * one-hot - c. A row of zeros had no target. A row that is pushed
-down, as a rejected answer is, has a and b below zero.
+Under cross-entropy, with or without label smoothing and z-loss, the gradient of one position's
+logits is a * softmax - b * one-hot - c. Its "weight" is b, the position's factor in the loss. An
+all-zero gradient means no target. For a rejected answer, a and b are below zero.
+
+A fused or chunked loss shows no logits. With an LM head W, the gradient of a position's last
+hidden state is weight * (softmax - one-hot) @ W. So the target is the token t for which
+softmax @ W - W[t] points along the gradient.
 """
 
+import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-# A piece takes about 40 bytes an element while it is read. Smaller ones leave a GPU idle.
-PIECES, FEWEST_ELEMENTS, MOST_ELEMENTS = 32, 1 << 20, 1 << 24
+# Logits are read in chunks, at about 40 bytes an element. Smaller chunks leave a GPU idle.
+CHUNKS, MIN_ELEMENTS, MAX_ELEMENTS = 32, 1 << 20, 1 << 24
 NO_TARGET = -1
-FEWEST_TO_FIT = 8  # classes: a line through fewer points would fit anything
+MIN_CLASSES_TO_FIT = 8  # A line through fewer points would fit anything.
+
+TRIAL_ROWS = 16
+# Temperatures and the factors that some families put on their logits.
+SCALES = [2 ** (power / 4) for power in sorted(range(-20, 9), key=abs)]
+GOOD_MISFIT, USABLE_MISFIT = 0.02, 0.35
+TIE_BONUS = 0.02
 
 
 def score_kind(scores: Tensor) -> str:
@@ -26,13 +38,13 @@ def score_kind(scores: Tensor) -> str:
 
 
 def rows_at_once(rows: int, width: int) -> int:
-    elements = min(max(rows * width // PIECES, FEWEST_ELEMENTS), MOST_ELEMENTS)
+    elements = min(max(rows * width // CHUNKS, MIN_ELEMENTS), MAX_ELEMENTS)
     return math.ceil(elements / width)
 
 
 @torch.no_grad()
 def read_loss(scores: Tensor, gradient: Tensor, signed: bool = True) -> dict[str, Any]:
-    """Each position's target and weight, and a summary of the rows that have one."""
+    """Returns each position's target and weight, and a summary of those that have a target."""
     kind = score_kind(scores)
     scores, gradient = scores.detach().flatten(0, -2), gradient.flatten(0, -2)
     size = rows_at_once(*scores.shape)
@@ -62,9 +74,8 @@ def summarise(table: Tensor, kind: str) -> dict[str, Any]:
 
 def _read_rows(scores: Tensor, gradient: Tensor, kind: str, signed: bool) -> Tensor:
     scores, gradient = scores.float(), gradient.float()
-    log_probs = (scores.clamp_min(1e-38).log() if kind == "probabilities" else scores).log_softmax(
-        1
-    )
+    logits = scores.clamp_min(1e-38).log() if kind == "probabilities" else scores
+    log_probs = logits.log_softmax(1)
     probs = log_probs.exp()
     # Backpropagate through the model's own softmax, to the logits.
     if kind == "probabilities":
@@ -78,9 +89,9 @@ def _read_rows(scores: Tensor, gradient: Tensor, kind: str, signed: bool) -> Ten
     # or the row's weight is negative.
     target = gradient.argmin(1, keepdim=True)
     weight, residual = _fit_without(target, probs, gradient)
-    if scores.size(1) < FEWEST_TO_FIT:
-        own = probs.gather(1, target)
-        weight = -gradient.gather(1, target) / (1 - own).clamp_min(1e-6)
+    if scores.size(1) < MIN_CLASSES_TO_FIT:
+        target_prob = probs.gather(1, target)
+        weight = -gradient.gather(1, target) / (1 - target_prob).clamp_min(1e-6)
     else:
         others = [(probs.argmax(1, keepdim=True), 1), (gradient.argmax(1, keepdim=True), -1)]
         for other, sign in others if signed else others[:1]:
@@ -102,24 +113,104 @@ def _read_rows(scores: Tensor, gradient: Tensor, kind: str, signed: bool) -> Ten
 
 
 def _fit_without(left_out: Tensor, probs: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Fits a line to the other entries. How far that one falls below it, and the residual."""
-    centred, own = [], []
+    """Fits gradient = slope * probs + c to all classes but `left_out`.
+
+    Returns how far `left_out` lies below the line (a target's weight), and the residual.
+    """
+    centred, left_out_values = [], []
     for values in (probs, gradient):
         others = values.scatter(1, left_out, 0)
         mean = others.sum(1, keepdim=True) / (values.size(1) - 1)
         centred.append(others.sub_(mean).scatter_(1, left_out, 0))
-        own.append(values.gather(1, left_out) - mean)
+        left_out_values.append(values.gather(1, left_out) - mean)
     x, y = centred
     slope = (x * y).sum(1, keepdim=True) / (x * x).sum(1, keepdim=True).clamp_min(1e-30)
-    return slope * own[0] - own[1], (y - slope * x).norm(dim=1, keepdim=True)
+    residual = (y - slope * x).norm(dim=1, keepdim=True)
+    return slope * left_out_values[0] - left_out_values[1], residual
 
 
 def _damping(weight: Tensor, log_prob: Tensor) -> float:
-    """The slope of log weight against log probability, where the two go together.
+    """The slope of log weight against the target's log-probability, or 0 if uncorrelated.
 
-    Cross-entropy weighs a target alike however likely it was: 0. Behind a second softmax, 1.
+    Cross-entropy gives 0, since a target's weight is constant. A softmax applied twice gives 1.
     """
     x, y = log_prob - log_prob.mean(), weight.clamp_min(1e-300).log()
     y = y - y.mean()
-    together = (x @ y / (x.norm() * y.norm())).item()
-    return (x @ y / (x @ x)).item() if math.isfinite(together) and together > 0.9 else 0.0
+    correlation = (x @ y / (x.norm() * y.norm())).item()
+    return (x @ y / (x @ x)).item() if math.isfinite(correlation) and correlation > 0.9 else 0.0
+
+
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    module: nn.Module | None
+
+
+@torch.no_grad()
+def read_fused_loss(
+    hidden: Tensor, gradient: Tensor, heads: list[Head], next_tokens: Tensor
+) -> tuple[Head, dict[str, Any]] | None:
+    """Returns the head that explains the gradient, and what `read_loss` would; or None."""
+    hidden, gradient = hidden.flatten(0, -2), gradient.flatten(0, -2)
+    next_tokens = next_tokens.flatten().to(hidden.device)
+    positions = gradient.any(1).nonzero()[:, 0]
+    if not heads or not len(positions) or not gradient.isfinite().all():
+        return None
+
+    def read(rows: Tensor, head: Head, scale: float) -> Tensor:
+        return _read_fused_rows(hidden[rows], gradient[rows], next_tokens[rows], head, scale)
+
+    with torch.autocast("cpu" if hidden.is_cpu else "cuda", enabled=False):
+        heads = [h._replace(weight=h.weight.to(hidden.device).float()) for h in heads]
+        trial = positions[:: max(len(positions) // TRIAL_ROWS, 1)]
+        best, head, scale = USABLE_MISFIT, None, 1.0
+        for factor, candidate in itertools.product(SCALES, heads):
+            misfit = read(trial, candidate, factor)[3].median().item()
+            if misfit < best - GOOD_MISFIT / 4:
+                best, head, scale = misfit, candidate, factor
+            if best < GOOD_MISFIT:
+                break
+        if head is None:
+            return None
+        table = torch.zeros(6, len(hidden), dtype=torch.float64)
+        table[0] = NO_TARGET
+        chunks = positions.split(rows_at_once(len(positions), len(head.weight)))
+        columns = torch.cat([read(rows, head, scale) for rows in chunks], dim=1)
+        table[:, positions.cpu()] = columns.cpu().double()
+    return head, summarise(table, "logits")
+
+
+def _read_fused_rows(
+    hidden: Tensor, gradient: Tensor, next_tokens: Tensor, head: Head, scale: float
+) -> Tensor:
+    """Returns the same columns as `_read_rows`, without the logits' gradient."""
+    logits = hidden.float() @ head.weight.T
+    if head.bias is not None:
+        logits += head.bias.to(logits)
+    log_probs = (logits * scale).log_softmax(1)
+    mean = log_probs.exp() @ head.weight
+    size = gradient.double().norm(dim=1, keepdim=True)
+    direction = (gradient.double() / size).float()
+
+    along = (mean * direction).sum(1, keepdim=True) - direction @ head.weight.T
+    squares = mean.square().sum(1, keepdim=True) + head.weight.norm(dim=1).square()
+    distances = (squares - 2 * mean @ head.weight.T).maximum(1e-4 * squares).sqrt()
+    # Where one token has nearly all the probability, "more of it" and "less of its rival" look
+    # alike. The next token, then the likeliest, wins such a tie.
+    nearest = (along / distances).abs().argmax(1)
+    next_tokens = next_tokens.clamp(0, len(head.weight) - 1)
+    candidates = torch.stack([next_tokens, log_probs.argmax(1), nearest], dim=1)
+    offsets = mean[:, None] - head.weight[candidates]
+    cosines = (F.normalize(offsets, dim=2, eps=1e-30) * direction[:, None]).sum(2)
+    bonus = torch.linspace(TIE_BONUS, 0, 3, device=cosines.device)  # Built here, to avoid a sync.
+    best = (cosines.abs() + bonus).argmax(1, keepdim=True)
+    target, cosine = candidates.gather(1, best), cosines.gather(1, best)
+    columns = (
+        target.float(),
+        size.float() * cosine / (scale * offsets.norm(dim=2).gather(1, best).clamp_min(1e-30)),
+        log_probs.gather(1, target),
+        (1 - cosine.square()).clamp_min(0).sqrt(),
+        torch.zeros_like(cosine),
+        log_probs.std(1, keepdim=True),
+    )
+    return torch.cat(columns, dim=1).T

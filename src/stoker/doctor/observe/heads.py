@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .calls import Pass, is_layer
-from .fused import Head, read_fused_loss
-from .gradient import NO_TARGET, read_loss
+from .calls import ForwardPass, is_layer
+from .gradient import NO_TARGET, Head, read_fused_loss, read_loss
 from .patching import Patches
 from .tensors import is_sharded, leaves, whole
 
@@ -22,56 +21,61 @@ def _is_vocabulary(width: int, table: Tensor) -> bool:
 
 class HeadWatcher:
     def __init__(
-        self, patches: Patches, roots: Iterable[nn.Module], reached: Callable[[Pass], None]
+        self, patches: Patches, roots: Iterable[nn.Module], reached: Callable[[ForwardPass], None]
     ) -> None:
         self.patches, self.roots, self.reached = patches, roots, reached
         self._strays: list[nn.Linear] | None = None
 
-    def offer(self, current: Pass, output: Any, module: Any) -> None:
+    def offer(self, current: ForwardPass, output: Any, module: Any) -> None:
         """Takes every module's output. The last of each kind is read when its gradient arrives."""
-        count, layer = current.tokens.numel(), is_layer(module)
+        token_count, from_layer = current.tokens.numel(), is_layer(module)
         is_lookup = isinstance(module, nn.Embedding)
-        is_matrix = layer and not is_lookup and module.weight.ndim > 1
+        is_matrix = from_layer and not is_lookup and module.weight.ndim > 1
         for tensor in leaves(output, depth=2):
             if not tensor.requires_grad or tensor.ndim < 2:
                 continue
-            is_per_token = tensor.numel() == count * tensor.size(-1)
-            is_hidden = tensor.size(-1) == current.table.size(-1)
-            is_wide = _is_vocabulary(tensor.size(-1), current.table) and (is_matrix or not layer)
-            if layer:
+            width = tensor.size(-1)
+            is_per_token = tensor.numel() == token_count * width
+            is_hidden = width == current.table.size(-1)
+            is_vocab_wide = _is_vocabulary(width, current.table) and (is_matrix or not from_layer)
+            if from_layer:
                 current.class_scores.clear()
                 # A value head beside the logits is narrow, and does not count.
-                goes_on = is_hidden or is_wide
-                if goes_on and is_per_token != is_wide and module is not current.head:
+                goes_on = is_hidden or is_vocab_wide
+                if goes_on and is_per_token != is_vocab_wide and module is not current.head:
                     # The model goes on, so earlier outputs had the vocabulary's width by chance.
                     current.head = None
                     self._forget_logits(current, keep=0)
-            if (
-                is_hidden
-                and not layer
-                and getattr(current.head, "out_features", 0) > tensor.size(-1)
-            ):
+            if is_hidden and not from_layer and getattr(current.head, "out_features", 0) > width:
                 continue  # Hidden states that are returned beside the logits.
-            if is_wide and is_matrix and not is_hidden and 2 * tensor[..., 0].numel() > count:
+            if (
+                is_vocab_wide
+                and is_matrix
+                and not is_hidden
+                and 2 * tensor[..., 0].numel() > token_count
+            ):
                 current.entry["heads"] = current.entry.get("heads", 0) + 1
-            if is_wide and is_per_token:
+            if is_vocab_wide and is_per_token:
                 self._watch_logits(current, tensor, module)
-            if is_per_token and is_hidden and layer:
+            if is_per_token and is_hidden and from_layer:
                 current.hidden.clear()
                 current.hidden = self._hold(current, tensor, self._read_hidden)
-            elif is_matrix and not is_wide:
+            elif is_matrix and not is_vocab_wide:
                 current.class_scores = self._hold(current, tensor, self._read_class_scores)
-            elif is_lookup or layer:
+            elif is_lookup or from_layer:
                 tensor.register_hook(lambda _: self.reached(current))
 
     def _hold(
-        self, current: Pass, tensor: Tensor, read: Callable[[Pass, Tensor, Tensor], None]
+        self,
+        current: ForwardPass,
+        tensor: Tensor,
+        read: Callable[[ForwardPass, Tensor, Tensor], None],
     ) -> list[Tensor]:
-        """Emptying the list that is returned frees the tensor, and cancels the reading."""
+        """Keeps the tensor until its gradient arrives. Emptying the returned list cancels that."""
         held = [tensor.detach()]
 
         def on_gradient(gradient: Tensor) -> None:
-            with self.patches.careful():
+            with self.patches.recording_errors():
                 self.reached(current)
                 if held and gradient is not None and "finite" not in current.entry:
                     read(current, held[0], gradient)
@@ -81,19 +85,19 @@ class HeadWatcher:
         return held
 
     @staticmethod
-    def _forget_logits(current: Pass, keep: int) -> None:
+    def _forget_logits(current: ForwardPass, keep: int) -> None:
         while len(current.logits) > keep:
             current.logits.pop(0).clear()
 
-    def _watch_logits(self, current: Pass, logits: Tensor, module: nn.Module | None) -> None:
+    def _watch_logits(self, current: ForwardPass, logits: Tensor, module: nn.Module | None) -> None:
         if is_layer(module):
             current.head = module
         if any(held and held[0].data_ptr() == logits.data_ptr() for held in current.logits):
-            return  # The same logits, handed outwards.
+            return  # An outer module is returning the same logits.
         current.logits.append(self._hold(current, logits, self._read_logits))
         self._forget_logits(current, keep=2)
 
-    def _read_logits(self, current: Pass, logits: Tensor, gradient: Tensor) -> None:
+    def _read_logits(self, current: ForwardPass, logits: Tensor, gradient: Tensor) -> None:
         reading = read_loss(logits, gradient) | {"vocab": gradient.size(-1)}
         # Where the vocabulary is about as large as the model is wide, these may be hidden states.
         is_doubtful = "classifier" in current.entry or logits.size(-1) == current.table.size(-1)
@@ -102,7 +106,7 @@ class HeadWatcher:
         else:
             _keep(current, current.entry, reading)
 
-    def _read_class_scores(self, current: Pass, scores: Tensor, gradient: Tensor) -> None:
+    def _read_class_scores(self, current: ForwardPass, scores: Tensor, gradient: Tensor) -> None:
         classes = scores.size(-1)
         if classes > 1:
             reading = read_loss(scores, gradient, signed=False)
@@ -113,41 +117,44 @@ class HeadWatcher:
         current.entry["classifier"] = kept = {"classes": classes}
         _keep(current, kept, reading)
 
-    def _read_hidden(self, current: Pass, hidden: Tensor, gradient: Tensor) -> None:
+    def _read_hidden(self, current: ForwardPass, hidden: Tensor, gradient: Tensor) -> None:
         if "classifier" in current.entry:
             return
-        own = self._heads_among((m for root in self.roots for m in root.modules()), current)
-        heads = [*own, Head(whole(current.table), None, None)]
+        model_heads = self._heads_among((m for root in self.roots for m in root.modules()), current)
+        heads = [*model_heads, Head(whole(current.table), None, None)]
         following = current.tokens.roll(-1, 1)
-        found = read_fused_loss(hidden, gradient, heads, following)
-        if found is None and not own:
+        match = read_fused_loss(hidden, gradient, heads, following)
+        if match is None and not model_heads:
             # The script calls the body alone, and multiplies by the head's weight itself.
             if self._strays is None:
-                self._strays = [each for each in gc.get_objects() if type(each) is nn.Linear]
-            strays = (each for each in self._strays if not is_sharded(each.weight))
-            found = read_fused_loss(hidden, gradient, self._heads_among(strays, current), following)
-        if found is not None:
-            head, reading = found
+                self._strays = [obj for obj in gc.get_objects() if type(obj) is nn.Linear]
+            strays = (linear for linear in self._strays if not is_sharded(linear.weight))
+            match = read_fused_loss(hidden, gradient, self._heads_among(strays, current), following)
+        if match is not None:
+            head, reading = match
             current.head = head.module
             _keep(current, current.entry, reading | {"vocab": len(head.weight)})
 
     @staticmethod
-    def _heads_among(modules: Iterable[nn.Module], current: Pass) -> list[Head]:
-        found = [
-            each
-            for each in modules
-            if isinstance(each, nn.Linear)
-            and each.weight.shape[1:] == current.table.shape[1:]
-            and _is_vocabulary(len(each.weight), current.table)
+    def _heads_among(modules: Iterable[nn.Module], current: ForwardPass) -> list[Head]:
+        linears = [
+            module
+            for module in modules
+            if isinstance(module, nn.Linear)
+            and module.weight.shape[1:] == current.table.shape[1:]
+            and _is_vocabulary(len(module.weight), current.table)
         ]
         return [
-            Head(whole(each.weight), None if each.bias is None else whole(each.bias), each)
-            for each in found[:-4:-1]
+            Head(whole(linear.weight), None if linear.bias is None else whole(linear.bias), linear)
+            for linear in linears[:-4:-1]
         ]
 
 
-def _keep(current: Pass, kept: dict[str, Any], reading: dict[str, Any]) -> None:
-    """Stores a reading as plain values. A batch's two axes each get their rows' weights."""
+def _keep(current: ForwardPass, kept: dict[str, Any], reading: dict[str, Any]) -> None:
+    """Copies a loss reading into `kept` as plain values.
+
+    The time axis is not yet known, so "row_weights" is stored for both. `rows.orient` picks one.
+    """
     targets, weights = reading.pop("targets", None), reading.pop("weights", None)
     kept.update(reading)
     if targets is None or "tokens" not in current.entry:

@@ -25,12 +25,8 @@ class LoaderWatcher:
         patches.after(base, "_next_index", self._indexed)
         patches.after(base, "__next__", self._fetched)
         patches.after(random, "shuffle", lambda _, items: self.shuffled_lengths.add(len(items)))
-        patches.after(
-            random, "sample", lambda drawn, *a, **k: self.shuffled_lengths.add(len(drawn))
-        )
-        patches.after(
-            torch, "randperm", lambda order, *a, **k: self.shuffled_lengths.add(len(order))
-        )
+        for owner, name in ((random, "sample"), (torch, "randperm")):
+            patches.after(owner, name, lambda drawn, *a, **k: self.shuffled_lengths.add(len(drawn)))
 
     def _opened(self, result: None, iterator: Any, loader: DataLoader[Any]) -> None:
         entry = {"number": len(self.loaders), "loader": loader, "indices": [], "fetched": 0}
@@ -39,16 +35,13 @@ class LoaderWatcher:
 
     def _indexed(self, index: Any, iterator: Any) -> None:
         entry = iterator._stoker_entry
-        indices = entry["indices"]
-        if (
-            "batch" not in entry
-        ):  # A sampler shuffles when it is first asked, not when it is opened.
+        # A sampler shuffles when it is first asked, not when it is opened.
+        if "batch" not in entry:
             entry["batch"] = len(index) if isinstance(index, list) else 1
             entry["epoch"] = _sampler_epoch(entry["loader"])
-        if len(indices) < INDICES_KEPT:
-            indices += [
-                i for i in (index if isinstance(index, list) else [index]) if isinstance(i, int)
-            ]
+        if len(entry["indices"]) < INDICES_KEPT:
+            indices = index if isinstance(index, list) else [index]
+            entry["indices"] += [i for i in indices if isinstance(i, int)]
 
     def _fetched(self, batch: object, iterator: Any) -> None:
         self.latest = getattr(iterator, "_stoker_entry", None)
@@ -58,17 +51,14 @@ class LoaderWatcher:
     def describe(self, number: int, may_restart: bool) -> dict[str, Any]:
         entry = self.loaders[number]
         loader, dataset = entry["loader"], entry["loader"].dataset
-        facts = {
-            "workers": loader.num_workers,
-            "fetched": entry["fetched"],
-            "dataset": type(dataset).__name__,
-        }
+        facts = {"workers": loader.num_workers, "fetched": entry["fetched"]}
+        facts["dataset"] = type(dataset).__name__
         if isinstance(dataset, IterableDataset):
-            same = None
+            repeats = None
             if may_restart:
                 with contextlib.suppress(Exception):  # Some can only be read inside a worker.
-                    same = _under_seeds(lambda: list(itertools.islice(dataset, 4)))
-            return facts | {"iterable": True, "repeats": same}
+                    repeats = _ignores_seed(lambda: list(itertools.islice(dataset, 4)))
+            return facts | {"iterable": True, "repeats": repeats}
         strides = {after - before for before, after in itertools.pairwise(entry["indices"])}
         in_order = len(entry["indices"]) >= 8 and len(strides) == 1 and min(strides) > 0
         return facts | {
@@ -79,23 +69,23 @@ class LoaderWatcher:
             "length": len(loader) if hasattr(dataset, "__len__") else None,
             "in_order": in_order
             and not _is_rearranged(dataset)
-            and _under_seeds(lambda: dataset[0]),
+            and _ignores_seed(lambda: dataset[0]),
             "saw_a_shuffle": any(length >= 16 for length in self.shuffled_lengths),
         }
 
     def examples(self, number: int) -> list[dict[str, Any]]:
-        """The first examples that were read, as the data set has them before the collator."""
+        """The first examples that were read, as the dataset has them before the collator."""
         entry = self.loaders[number]
-        dataset, found = entry["loader"].dataset, []
+        dataset, examples = entry["loader"].dataset, []
         with torch.random.fork_rng([]), contextlib.suppress(Exception):
             for index in entry["indices"][:EXAMPLES_KEPT]:
                 fields = {key: _as_row(value) for key, value in dataset[index].items()}
-                found.append({str(key): row for key, row in fields.items() if row})
-        return found
+                examples.append({str(key): row for key, row in fields.items() if row})
+        return examples
 
 
 def _sampler_epoch(loader: DataLoader[Any]) -> int | None:
-    """What `set_epoch` has told a sampler that shuffles by it, inside whatever wraps it."""
+    """Returns the epoch that the loader's sampler shuffles by, however the sampler is wrapped."""
     holder: Any = loader
     while holder is not None:
         if isinstance(epoch := getattr(holder, "epoch", None), int) and holder is not loader:
@@ -107,7 +97,7 @@ def _sampler_epoch(loader: DataLoader[Any]) -> int | None:
 
 def _as_row(value: Any) -> list[int] | str | None:
     value = value.tolist() if hasattr(value, "tolist") else value
-    is_ids = isinstance(value, list) and all(isinstance(each, int) for each in value)
+    is_ids = isinstance(value, list) and all(isinstance(item, int) for item in value)
     return value if is_ids or isinstance(value, str) else None
 
 
@@ -118,9 +108,9 @@ def _is_rearranged(dataset: Any) -> bool:
     return getattr(dataset, "_indices", None) is not None  # a shuffled Hugging Face dataset
 
 
-def _under_seeds(read: Any) -> bool:
-    """Whether it reads the same under two sets of global seeds."""
-    readings = []
+def _ignores_seed(read: Any) -> bool:
+    """Whether `read()` gives the same result under two different global seeds."""
+    results = []
     numpy = sys.modules.get("numpy")
     states = random.getstate(), numpy and numpy.random.get_state()
     with torch.random.fork_rng([]):
@@ -130,8 +120,8 @@ def _under_seeds(read: Any) -> bool:
             if numpy:
                 numpy.random.seed(seed)
             items = read()
-            readings.append([each.tolist() for each in leaves(items)] or repr(items))
+            results.append([tensor.tolist() for tensor in leaves(items)] or repr(items))
     random.setstate(states[0])
     if numpy:
         numpy.random.set_state(states[1])
-    return readings[0] == readings[1]
+    return results[0] == results[1]

@@ -12,15 +12,15 @@ from .patching import Patches
 active: list[list[int]] = []
 
 
-def _counted(numbers: range, source: Iterable[int] | None = None) -> Iterator[int]:
-    loop = [max((numbers.stop - numbers.start) // numbers.step, 0), 0]
+def _counted(span: range, source: Iterable[int] | None = None) -> Iterator[int]:
+    loop = [max((span.stop - span.start) // span.step, 0), 0]
     active.append(loop)
     try:
-        for number in numbers if source is None else source:
+        for number in span if source is None else source:
             loop[1] += 1
             yield number
     finally:
-        active[:] = [each for each in active if each is not loop]
+        active[:] = [other for other in active if other is not loop]
 
 
 class _RangeType(type):
@@ -28,10 +28,10 @@ class _RangeType(type):
         return isinstance(value, builtins.range)
 
     def __call__(cls, *bounds: Any) -> Any:
-        """A real range, unless it goes straight into a loop, where nothing can tell."""
-        numbers, frame = builtins.range(*bounds), sys._getframe(1)
-        following = (op for op in frame.f_code.co_code[frame.f_lasti + 2 :: 2] if op)
-        return _counted(numbers) if next(following, None) == dis.opmap["GET_ITER"] else numbers
+        """Counts a range that goes straight into a `for`. Any other use gets a real range."""
+        span, frame = builtins.range(*bounds), sys._getframe(1)
+        next_opcodes = (op for op in frame.f_code.co_code[frame.f_lasti + 2 :: 2] if op)
+        return _counted(span) if next(next_opcodes, None) == dis.opmap["GET_ITER"] else span
 
 
 class Range(metaclass=_RangeType):
@@ -42,9 +42,9 @@ def watch_progress_bars(patches: Patches) -> None:
     """`tqdm(range(...))` and `trange` count too. Where tqdm is installed, torch has imported it."""
 
     def iterate(original: Any, bar: Any) -> Any:
-        numbers = getattr(bar, "iterable", None)
+        span = getattr(bar, "iterable", None)
         in_script = sys._getframe(2).f_globals.get("range") is Range
-        is_counted = in_script and isinstance(numbers, range)
+        is_counted = in_script and isinstance(span, range)
         return _counted(bar.iterable, original(bar)) if is_counted else original(bar)
 
     if bar := getattr(sys.modules.get("tqdm.std"), "tqdm", None):
@@ -52,5 +52,5 @@ def watch_progress_bars(patches: Patches) -> None:
 
 
 def install() -> None:
-    """Only the script's own file sees it."""
+    """Replaces `range`, but only in the script's own file."""
     vars(sys.modules["__main__"]).setdefault("range", Range)

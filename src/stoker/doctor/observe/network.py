@@ -13,8 +13,7 @@ import sys
 import weakref
 from typing import Any
 
-from .importing import after_import
-from .patching import Patches
+from .patching import Patches, after_import
 from .stops import Stops
 
 _REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/\d\.\d\r?\n((?:[^\r\n]+\r?\n)*)")
@@ -75,7 +74,7 @@ class _Guard:
         )
 
     def watch_asyncio(self, sslproto: Any) -> None:
-        """It decrypts only when bytes arrive, and none do for a stopped request."""
+        """Makes asyncio read the faked answer, since it decrypts only when real bytes arrive."""
 
         def write(original: Any, protocol: Any, data: Any) -> None:
             original(protocol, data)
@@ -124,15 +123,15 @@ class _Guard:
         """A server that the script runs itself is inside the sandbox."""
         original(server, *args)
         if isinstance(address := server.getsockname(), tuple):
-            os.close(os.open(self._mark_of(address), os.O_CREAT | os.O_WRONLY, 0o600))
+            os.close(os.open(self._listening_file(address), os.O_CREAT | os.O_WRONLY, 0o600))
 
-    def _mark_of(self, address: Any) -> str:
+    def _listening_file(self, address: Any) -> str:
         return f"{self._folder}/listening-{address[0]}-{address[1]}"
 
     def _is_own_server(self, address: Any, here: Any) -> bool:
         is_local = address[0] == here[0] or address[0].startswith("127.")
         hosts = (address[0], "0.0.0.0", "::") if is_local else ()
-        return any(os.access(self._mark_of((host, address[1])), os.F_OK) for host in hosts)
+        return any(os.access(self._listening_file((host, address[1])), os.F_OK) for host in hosts)
 
     def _may_send(self, connection: Any, data: Any, peer: Any) -> bool:
         if connection in self._answers:  # the rest of a stopped request
@@ -151,7 +150,8 @@ class _Guard:
             return True
         start = bytes(memoryview(data).cast("B")[:65536])
         if request := _REQUEST.match(start):
-            return self._judge(connection, *(part.decode("latin-1") for part in request.groups()))
+            method, target, headers = (part.decode("latin-1") for part in request.groups())
+            return self._allow_or_fake(connection, method, target, headers)
         if not start or connection in self._reading:
             return True
         if _TUNNEL.match(start):
@@ -164,7 +164,7 @@ class _Guard:
             return False
         raise self._stops.refusal("data", what)
 
-    def _judge(self, connection: Any, method: str, target: str, headers: str) -> bool:
+    def _allow_or_fake(self, connection: Any, method: str, target: str, headers: str) -> bool:
         host = re.search(r"(?im)^host: *(\S+)", headers)
         place = target.partition("://")[2] if target[0] != "/" else f"{host and host[1]}{target}"
         request = f"{method} {place.partition('?')[0]}"
@@ -178,7 +178,7 @@ class _Guard:
             body = b"<Result><UploadId>0</UploadId></Result>"
         self._answers[connection] = io.BytesIO(_ANSWER % (len(body), body))
         if isinstance(connection, (socket := sys.modules["socket"]).socket):
-            with contextlib.suppress(OSError):  # Nothing can follow, and whoever polls wakes up.
+            with contextlib.suppress(OSError):  # Blocks more data, and wakes any select().
                 socket.SocketType.shutdown(connection, socket.SHUT_RDWR)
         self._stops.add("request", request)
         return False

@@ -1,29 +1,81 @@
-"""All the watchers together, filling one plain record. Nothing here judges."""
+"""All the watchers together, filling one JSON record for `rules/live/` to judge."""
 
 import copy
 import hashlib
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import loops, rows, surroundings, text
-from .calls import Pass
+from . import loops, rows, surroundings
+from .calls import ForwardPass
 from .experiments import Experiments
-from .history import History
 from .loaders import LoaderWatcher
-from .losses import LossWatcher
-from .passes import PassWatcher
+from .passes import LossWatcher, PassWatcher
 from .patching import Patches
 from .replay import Replay, first_non_finite_module
 from .routers import RouterWatcher
 from .steps import StepWatcher, parameters_of
-from .tensors import dtype_name, is_sharded, plain, samples
+from .tensors import SIXTEEN_BITS, dtype_name, is_sharded, plain, samples
 
 _SHARDING_WRAPPERS = ("FullyShardedDataParallel", "DeepSpeedEngine")
+
+
+class SetupWatcher:
+    def __init__(self, patches: Patches) -> None:
+        self.patches = patches
+        self.casts: MutableMapping[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self.loads: list[dict[str, Any]] = []
+        self.loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        patches.wrap(nn.Module, "_apply", self._apply)
+        patches.after(nn.Module, "load_state_dict", self._loaded)
+
+    def _apply(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        before = dict(module._buffers)
+        result = original(module, *args, **kwargs)
+        with self.patches.recording_errors():
+            for name, old in before.items():
+                new = module._buffers.get(name)
+                if old is None or new is None or old.is_meta:
+                    continue
+                if harm := _harm(old, new):
+                    dtypes = {"from": dtype_name(old), "to": dtype_name(new)}
+                    self.casts.setdefault(module, {})[name] = harm | dtypes
+        return result
+
+    def _loaded(
+        self, result: Any, module: nn.Module, state: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        missing, unexpected = result.missing_keys, result.unexpected_keys
+        if missing and len(unexpected) > len(state) / 2:
+            examples = {"missing": missing[0], "unexpected": unexpected[0]}
+            self.loads.append({"unused": len(unexpected), "of": len(state), **examples})
+        else:
+            self.loaded.add(module)
+
+
+def _harm(old: Tensor, new: Tensor) -> dict[str, Any] | None:
+    """Describes what a cast did to a position table, which is recognised by its values."""
+    if old.is_complex() and not new.is_complex():
+        on_circle = (old.abs() - 1).abs().max() < 1e-3 and old.imag.abs().max() > 0
+        return {"kind": "complex"} if on_circle else None
+    if new.dtype not in SIXTEEN_BITS or old.dtype in SIXTEEN_BITS or old.numel() < 2:
+        return None
+    values = old.detach().double().cpu().squeeze()
+    cast = new.detach().double().cpu().squeeze()
+    error = (cast - values).abs().max().item()
+    if values.ndim == 1 and values.min() > 0 and values[0] <= 1 and values[-1] < values[0] / 10:
+        falls_steadily = (values.diff() < 0).all()
+        return {"kind": "frequencies", "error": error} if falls_steadily else None
+    positions = values if values.ndim == 1 else values.flatten(1)[:, 0]
+    if len(positions) > 2 and positions[1] > positions[0] and positions.diff().std() < 1e-3:
+        merged = len(positions) - len((cast if cast.ndim == 1 else cast.flatten(1)[:, 0]).unique())
+        return {"kind": "positions", "error": error, "merged": merged, "of": len(positions)}
+    return None
 
 
 class Observer:
@@ -31,16 +83,10 @@ class Observer:
 
     def __init__(self, on_progress: Callable[[], None], on_enough: Callable[[], None]) -> None:
         self.patches = Patches()
-        self.record: dict[str, Any] = {
-            "finished": False,
-            "rank": 0,
-            "ranks": 1,
-            "passes": [],
-            "steps": [],
-        }
-        self.record["problems"] = self.patches.problems
+        self.record: dict[str, Any] = {"finished": False, "rank": 0, "ranks": 1}
+        self.record |= {"passes": [], "steps": [], "problems": self.patches.problems}
         self.on_progress, self.on_enough = on_progress, on_enough
-        self.history, self.loaders = History(self.patches), LoaderWatcher(self.patches)
+        self.setup, self.loaders = SetupWatcher(self.patches), LoaderWatcher(self.patches)
         self.passes = PassWatcher(self.patches, self.record, on_enough)
         self.steps = StepWatcher(
             self.patches, self.record, self.passes, self._stepped, self._trace_non_finite, on_enough
@@ -51,7 +97,7 @@ class Observer:
         loops.watch_progress_bars(self.patches)
         self._loops: list[list[list[int]]] = []
         self._fetched: list[int] = []
-        self._decode: text.Decode | None = None
+        self._decode: surroundings.Decode | None = None
 
     def _pass_context(self) -> dict[str, Any]:
         if dist.is_available() and dist.is_initialized():
@@ -61,7 +107,7 @@ class Observer:
 
     def _stepped(self) -> None:
         if "plan" not in self.record:
-            self.record["plan"] = None
+            self.record["plan"] = None  # so that a failure is not retried at every step
             self.record["plan"] = surroundings.trainer_plan()
         if len(self._loops) < len(self.record["steps"]):
             self._loops.append(copy.deepcopy(loops.active))
@@ -69,11 +115,11 @@ class Observer:
         self.on_progress()
 
     def _trace_non_finite(self) -> None:
-        found = self.record["non_finite"]
-        if found["where"] == "output" and self.passes.recent:
+        origin = self.record["non_finite"]
+        if origin["where"] == "output" and self.passes.recent:
             self.passes.paused = True
             module = first_non_finite_module(self.passes.recent[-1])
-            found["name"] = self.passes.names().get(module)
+            origin["name"] = self.passes.names().get(module)
         self.on_enough()
 
     def finish(self, with_peers: bool, may_restart_data: bool) -> None:
@@ -86,7 +132,7 @@ class Observer:
             self._describe_tokenizer,
             self._describe_rows,
             lambda: self._describe_loop(may_restart_data),
-            lambda: self._describe_mixtures(with_peers),
+            lambda: self._describe_moe_layers(with_peers),
         ]
         if latest is not None:
             descriptions += [
@@ -97,25 +143,25 @@ class Observer:
         if with_peers:
             descriptions.append(self._compare_with_peers)
         for describe in descriptions:
-            with self.patches.careful(), torch.no_grad():
+            with self.patches.recording_errors(), torch.no_grad():
                 describe()
 
-    def captured(self) -> Pass | None:
-        """The pass to experiment on: the latest, or an earlier one whose loss was read."""
+    def captured(self) -> ForwardPass | None:
+        """Returns the forward pass to experiment on, preferring the latest whose loss was read."""
 
-        def merit(each: Pass) -> tuple[bool, ...]:
-            is_read = each.entry.get("count") or each.entry.get("classifier", {}).get("count")
-            return each.call is not None, "tokens" in each.entry, bool(is_read)
+        def priority(forward: ForwardPass) -> tuple[bool, ...]:
+            is_read = forward.entry.get("count") or forward.entry.get("classifier", {}).get("count")
+            return forward.call is not None, "tokens" in forward.entry, bool(is_read)
 
-        return max(self.passes.recent[::-1], key=merit, default=None)
+        return max(self.passes.recent[::-1], key=priority, default=None)
 
     def _describe_parameters(self) -> None:
         names = self.passes.names()
         used = {*self.passes.called, *self.passes.roots}
         took_part = {p for m in used if m in names for p in m.parameters(recurse=False)}
-        optimised = [p for each in self.steps.optimizers for p in parameters_of(each)]
+        optimised = [p for optimizer in self.steps.optimizers for p in parameters_of(optimizer)]
         # The optimizer may hold fp32 master weights in place of the model's 16-bit ones.
-        copies = {
+        master_shapes = {
             p.shape for p in optimised if p not in names and "lost" in self.steps.facts.get(p, ())
         }
         owners: dict[Tensor, list[int]] = {}
@@ -128,38 +174,35 @@ class Observer:
             if isinstance(weight, Tensor):
                 facts = dict(self.steps.facts.get(weight, {}))
                 first = facts.pop("first", None)
-                facts |= {
-                    "name": name,
-                    "size": getattr(weight, "ds_numel", weight.numel()),
-                    "dtype": dtype_name(weight),
-                }
+                size = getattr(weight, "ds_numel", weight.numel())  # DeepSpeed's unsharded size
+                facts |= {"name": name, "size": size, "dtype": dtype_name(weight)}
                 facts |= {"trainable": weight.requires_grad, "took_part": weight in took_part}
                 facts["owners"] = owners.get(weight, [])
                 facts["is_adapter"] = weight in getattr(self.steps.adapters, "weights", ())
                 facts["changed"] = first is not None and not first.equal(latest_values[weight])
-                described.append(facts | {"has_master_copy": weight.shape in copies})
+                described.append(facts | {"has_master_copy": weight.shape in master_shapes})
         self.record["model"] = ", ".join(type(root).__name__ for root in self.passes.roots)
         self.record["sharded"] = any(
             is_sharded(p) or type(p).__name__ in _SHARDING_WRAPPERS for p in names
         )
 
-    def _describe_model(self, latest: Pass) -> None:
+    def _describe_model(self, latest: ForwardPass) -> None:
         names, record = self.passes.names(), self.record
         head = getattr(latest.head, "weight", None)
         record["embedding"], record["head"] = names.get(latest.table), names.get(head)
-        record["tied"] = (
-            None if head is None else plain(head).data_ptr() == plain(latest.table).data_ptr()
-        )
-        modules = [each for each in names if isinstance(each, nn.Module)]
+        record["tied"] = None
+        if head is not None:
+            record["tied"] = plain(head).data_ptr() == plain(latest.table).data_ptr()
+        modules = [part for part in names if isinstance(part, nn.Module)]
         record["declared_tying"] = surroundings.declared_tying(modules)
-        record["failed_loads"] = self.history.loads
-        was_loaded = any(each in self.history.loaded for each in modules)
-        record["loaded"] = was_loaded or surroundings.names_its_origin(modules)
+        record["failed_loads"] = self.setup.loads
+        was_loaded = any(module in self.setup.loaded for module in modules)
+        record["loaded"] = was_loaded or surroundings.has_pretrained_name(modules)
         record["width"] = latest.table.size(-1)
         record["has_tables"] = any(b.ndim and b.numel() > 1 for m in modules for b in m.buffers())
         record["casts"] = [
             {"name": f"{names[module]}.{name}", **harm}
-            for module, buffers in self.history.casts.items()
+            for module, buffers in self.setup.casts.items()
             if module in names
             for name, harm in buffers.items()
         ]
@@ -171,10 +214,10 @@ class Observer:
             or any(p.requires_grad for p in self.passes.called.get(module, module).parameters())
         ]
 
-    def _describe_mixtures(self, with_peers: bool) -> None:
+    def _describe_moe_layers(self, with_peers: bool) -> None:
         # Experts that span ranks answer only if every rank calls them.
         may_call = not self.record["sharded"] and (with_peers or self.record["ranks"] == 1)
-        self.record["mixtures"] = self.routers.describe(may_call)
+        self.record["moe_layers"] = self.routers.describe(may_call)
 
     def _describe_rows(self) -> None:
         record = self.record
@@ -188,29 +231,25 @@ class Observer:
         if self._decode is not None:
             entries = [entry for entry in entries if entry.get("count")] or entries
             size = record["tokenizer"]["size"]
-            record["decoded"] = text.decoded_rows(entries, self._decode, size)
+            record["decoded"] = surroundings.decoded_rows(entries, self._decode, size)
 
     def _describe_tokenizer(self) -> None:
-        if found := text.find_tokenizer():
-            self.record["tokenizer"], self._decode = found
+        if result := surroundings.find_tokenizer():
+            self.record["tokenizer"], self._decode = result
 
-    def _describe_embedding(self, latest: Pass) -> None:
-        """For a frozen table: how far each used row is from the mean row, against the median."""
+    def _describe_embedding(self, latest: ForwardPass) -> None:
+        """Records how far each used token's frozen embedding is from the mean, or from zero."""
         table = latest.table
         if table.requires_grad or is_sharded(table):
             return
-        used = sorted(
-            {t for e in self.record["passes"] for row in e.get("tokens", ()) for t in row}
-        )
-        usual = table[:: max(len(table) // 2048, 1)].float()
-        centre = usual.mean(0)
-        typical = (usual - centre).norm(dim=1).median()
-        distances = torch.cat(
-            [(table[part].float() - centre).norm(dim=1) for part in torch.tensor(used).split(1024)]
-        )
-        sizes = torch.cat(
-            [table[part].float().norm(dim=1) for part in torch.tensor(used).split(1024)]
-        )
+        passes = self.record["passes"]
+        used = sorted({token for e in passes for row in e.get("tokens", ()) for token in row})
+        sampled_rows = table[:: max(len(table) // 2048, 1)].float()
+        centre = sampled_rows.mean(0)
+        typical = (sampled_rows - centre).norm(dim=1).median()
+        chunks = torch.tensor(used).split(1024)
+        distances = torch.cat([(table[ids].float() - centre).norm(dim=1) for ids in chunks])
+        sizes = torch.cat([table[ids].float().norm(dim=1) for ids in chunks])
         scores = (distances.minimum(sizes) / typical).tolist()
         self.record["frozen_rows"] = list(zip(used, scores, strict=True))
 
@@ -220,24 +259,22 @@ class Observer:
         record["schedule"] = optimizer and self.steps.schedules.describe(optimizer)
         record["stray_schedulers"] = self.steps.schedules.strays(self.steps.optimizers)
         record["rate_follows_loss"] = self.steps.schedules.follows_a_metric()
-        numbers = Counter(entry["loader"] for entry in record["passes"])
-        number = max(numbers, key=numbers.__getitem__, default=None)
+        passes_by_loader = Counter(entry["loader"] for entry in record["passes"])
+        number = max(passes_by_loader, key=passes_by_loader.__getitem__, default=None)
         record["loader"] = None
         if number is not None:
             record["loader"] = self.loaders.describe(number, may_restart_data)
             record["examples"] = self.loaders.examples(number)
         if record.get("plan") is None and len(self._loops) > 1:
-            length, a_step = (
-                (record["loader"] or {}).get("length"),
-                self._fetched[1] - self._fetched[0],
-            )
-            an_epoch = length / a_step if length and a_step > 0 else None
+            length = (record["loader"] or {}).get("length")
+            batches_per_step = self._fetched[1] - self._fetched[0]
+            steps_per_epoch = length / batches_per_step if length and batches_per_step > 0 else None
             steps = len(self._loops) - 1
             record["plan"] = surroundings.loop_plan(
-                self._loops[0], self._loops[-1], steps, an_epoch
+                self._loops[0], self._loops[-1], steps, steps_per_epoch
             )
 
-    def _experiment(self, captured: Pass, with_peers: bool) -> None:
+    def _experiment(self, captured: ForwardPass, with_peers: bool) -> None:
         record = self.record
         if captured.call is None or "non_finite" in record or "out_of_range" in record:
             return
@@ -256,12 +293,12 @@ class Observer:
     def _compare_with_peers(self) -> None:
         weights = {name: p for p, name in self.passes.names().items() if isinstance(p, Tensor)}
         values = samples(weights.values())
-        own = {
+        local = {
             "checksums": {name: _digest(values[p].tolist()) for name, p in weights.items()},
             "rows": [_digest(row) for e in self.record["passes"] for row in e.get("tokens", ())],
         }
         self.record["peers"] = peers = [None] * self.record["ranks"]
-        dist.all_gather_object(peers, own)
+        dist.all_gather_object(peers, local)
 
 
 def _digest(values: object) -> str:

@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from typing import Any
 
 MARK = ".stoker-mark"
-# A link whose target starts so stands for a lower file, which can thus move without being copied.
+# Prefix of a symlink in `upper/` that stands for a user's file, so that renaming needs no copy.
 BORROWED = "/./././."
 LARGE = 64 * 2**20
-MOST_LINKS = 40
+MAX_LINKS = 40
 LIBRARIES = {f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/"}
 
 
@@ -28,7 +28,7 @@ def failure(code: int, path: str) -> OSError:
 
 
 def _mode(real: str) -> int:
-    """0 where there is nothing."""
+    """Returns the file's mode, or 0 if it does not exist."""
     try:
         return posix.lstat(real).st_mode
     except OSError:
@@ -36,7 +36,7 @@ def _mode(real: str) -> int:
 
 
 def _target(real: str) -> str:
-    """Empty where there is no link."""
+    """Returns the link's target, or "" if it is not a link."""
     try:
         return posix.readlink(real)
     except OSError:
@@ -76,7 +76,7 @@ def _copy_content(real: str, descriptor: int) -> None:
 
 
 def _move(source: str, destination: str) -> None:
-    """A cache may be on another disk than the scratch folder."""
+    """Renames, or copies across disks: a cache may be on another one than the scratch folder."""
     try:
         return posix.rename(source, destination)
     except OSError as error:
@@ -127,21 +127,21 @@ class Overlay:
         is_lock = path.endswith(".lock") and _mode(path) and not posix.lstat(path).st_size
         return bool(is_lock) or _is_marked(self._added, path)
 
-    def is_open_to_native_code(self, given: Any) -> bool:
+    def is_open_to_native_code(self, raw_path: Any) -> bool:
         """Whether code that sees neither the overlay nor its links may change this path."""
-        path = os.path.normpath(os.path.join(posix.getcwd(), os.fsdecode(given)))  # noqa: PTH118
+        path = os.path.normpath(os.path.join(posix.getcwd(), os.fsdecode(raw_path)))  # noqa: PTH118
         if path.startswith(f"{self._upper}/"):  # It has been diverted already.
             return True
-        return self.passes(path) and self.passes(self.resolve(given)) and path[:6] != "/proc/"
+        return self.passes(path) and self.passes(self.resolve(raw_path)) and path[:6] != "/proc/"
 
     def as_seen(self, real: str) -> str:
         return real.removeprefix(self._upper) or "/"
 
-    def resolve(self, given: Any, dir_fd: int | None = None, follow: bool = True) -> str:
+    def resolve(self, raw_path: Any, dir_fd: int | None = None, follow: bool = True) -> str:
         """The absolute path, with links followed as the script sees them."""
-        if isinstance(given, int):
-            return self.as_seen(_path_of(given))
-        if not (path := os.fsdecode(given)):
+        if isinstance(raw_path, int):
+            return self.as_seen(_path_of(raw_path))
+        if not (path := os.fsdecode(raw_path)):
             raise failure(errno.ENOENT, path)
         if not path.startswith("/"):
             path = f"{posix.getcwd() if dir_fd is None else _path_of(dir_fd)}/{path}"
@@ -161,20 +161,19 @@ class Overlay:
                 # Below a folder that the script never changed, there is nothing to look up.
                 touched = touched and (real != current or bool(_mode(self._upper + current)))
                 if target := _target(real):
-                    if (links := links + 1) > MOST_LINKS:
+                    if (links := links + 1) > MAX_LINKS:
                         raise failure(errno.ELOOP, path)
                     pending += target.split("/")[::-1]
                     current, touched = "" if target.startswith("/") else _parent(current), True
         return current or "/"
 
-    def readable(self, given: Any, dir_fd: int | None, follow: bool) -> str:
-        """`real` of `resolve`, but quick for installed packages: importing torch asks thousands
-        of times."""
-        if isinstance(given, str) and "/../" not in given:
+    def readable(self, raw_path: Any, dir_fd: int | None, follow: bool) -> str:
+        """Returns where to read a path, with a shortcut for the many reads of imports."""
+        if isinstance(raw_path, str) and "/../" not in raw_path:
             for root, mirror in self._libraries:
-                if given.startswith(root) and not posix.access(mirror, os.F_OK):
-                    return given
-        return self.real(self.resolve(given, dir_fd, follow))
+                if raw_path.startswith(root) and not posix.access(mirror, os.F_OK):
+                    return raw_path
+        return self.real(self.resolve(raw_path, dir_fd, follow))
 
     def real(self, path: str) -> str:
         """Where to read the path."""
@@ -192,6 +191,7 @@ class Overlay:
         return self.passes(_path_of(descriptor))
 
     def is_large_and_users(self, path: str) -> bool:
+        """Whether the file is the user's own, and too large to copy into the overlay."""
         real = self.real(path)
         return not self.passes(real) and bool(_mode(real)) and posix.lstat(real).st_size > LARGE
 
@@ -263,21 +263,21 @@ class Overlay:
         posix.link(self._lift(source, self.passes(destination)), vacant, follow_symlinks=False)
 
     def _add_to_cache(self, path: str) -> None:
-        """Lets a new path in a cache pass, so that a download is kept."""
+        """Marks a new path in a cache to be written for real, so that a download is kept."""
         if not path.startswith(self._caches) or self.passes(path) or self._is_hidden(path):
             return
         if _mode(_parent(path)) and not _mode(path) and not _mode(self._upper + path):
             _make_folders(f"{self._added}{path}/{MARK}")
 
     def _place(self, path: str) -> str:
-        """Missing parents are made: a refused `os.system("mkdir ...")` must not end the script."""
+        """Where to write the path. Makes parents, since `os.system("mkdir x")` may be refused."""
         if self.passes(path):
             return path
         _make_folders(self._upper + _parent(path))
         return self._upper + path
 
     def _lift(self, path: str, copy: bool) -> str:
-        """Gives the path, and all below it, an entry that is ours to move."""
+        """Gives the path, and all below it, an entry in `upper/`, so that it can be moved."""
         real, upper = self.real(path), self._place(path)
         mode = _mode(real)
         if stat.S_ISDIR(mode) and not self.passes(path):

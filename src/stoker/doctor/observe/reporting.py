@@ -19,10 +19,10 @@ class Reporter:
         partial.replace(self.folder / f"record-{os.getpid()}.json")
 
     def report(self, steps: int, result: dict[str, Any] | None = None) -> None:
-        """An experiment's progress, or its result."""
+        """Writes an experiment's progress, or its result."""
         record = {"rank": 0, "steps": [0] * steps, "finished": result is not None}
         self.write(record if result is None else record | {"result": result})
 
     def sleep(self) -> None:
-        """Until the doctor ends the process."""
+        """Blocks until the doctor kills the process."""
         threading.Event().wait()

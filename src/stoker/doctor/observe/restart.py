@@ -13,11 +13,9 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 
 from .calls import looks_like_positions
-from .fast_forward import FastForward
-from .importing import after_import
+from .fast_forward import FastForward, stop_before_reaching_out
 from .observer import Observer
-from .outside import stop_before_reaching_out
-from .patching import Patches
+from .patching import Patches, after_import
 from .reporting import Reporter
 from .rows import batch_hash
 from .steps import parameters_of
@@ -34,18 +32,14 @@ def _values(tensor: Tensor) -> list[float]:
 def _state_of(optimizer: Optimizer) -> dict[str, Any]:
     weights = parameters_of(optimizer)
     moments = [
-        {
-            key: _values(value)
-            for key, value in state.items()
-            if isinstance(value, Tensor) and value.ndim
-        }
+        {key: _values(v) for key, v in state.items() if isinstance(v, Tensor) and v.ndim}
         for state in (optimizer.state.get(weight, {}) for weight in weights)
     ]
     return {"weights": [_values(weight) for weight in weights], "moments": moments}
 
 
 class _Launch(Reporter):
-    """Keeps each optimizer's state as its first step finds it, and follows the next steps."""
+    """Samples each optimizer's state before its first step, and records the steps after a save."""
 
     def __init__(self, folder: str, settings: dict[str, Any]) -> None:
         super().__init__(folder, settings)
@@ -55,18 +49,18 @@ class _Launch(Reporter):
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._batch: int | None = None
-        self._leader: Optimizer | None = None
-        self.patches.after(grad_scaler(), "__init__", self.scaler_made)
+        self._first_optimizer: Optimizer | None = None
+        self.patches.after(grad_scaler(), "__init__", self.scaler_created)
         self.patches.after(nn.Module, "load_state_dict", self._loaded)
         self.patches.after(Optimizer, "load_state_dict", self._loaded)
         optimizer_module.register_optimizer_step_pre_hook(self._before)
         optimizer_module.register_optimizer_step_post_hook(self._after)
 
-    def scaler_made(self, result: None, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    def scaler_created(self, result: None, scaler: Any, *args: Any, **kwargs: Any) -> None:
         self.scalers.add(scaler)
 
     def loss_scale(self) -> float | None:
-        return next((each.get_scale() for each in self.scalers if each.is_enabled()), None)
+        return next((scaler.get_scale() for scaler in self.scalers if scaler.is_enabled()), None)
 
     def _loaded(self, result: Any, *args: Any, **kwargs: Any) -> None:
         self.result["loads_midway"] = self.steps > 0
@@ -92,18 +86,18 @@ class _Launch(Reporter):
         self._batch = None
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
-        known = [p for each in self.optimizers for p in parameters_of(each)[:1]]
-        if not any(p is q for p in known for q in parameters_of(optimizer)[:1]):  # no wrapper
+        known = [p for other in self.optimizers for p in parameters_of(other)[:1]]
+        if not any(p is q for p in known for q in parameters_of(optimizer)[:1]):  # not a wrapper
             self.optimizers.append(optimizer)
             self.result["first"].append(_state_of(optimizer))
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
         self.steps += optimizer is self.optimizers[0]
         if self.is_following and optimizer in self.optimizers:
-            self._leader = self._leader or optimizer
-            if optimizer is self._leader:
-                rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-                self.result["rates"].append(max(rates))
+            self._first_optimizer = self._first_optimizer or optimizer
+            if optimizer is self._first_optimizer:
+                lrs = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+                self.result["rates"].append(max(lrs))
             if len(self.result["rates"]) == NEXT_STEPS:
                 self.end("done")
 
@@ -143,10 +137,10 @@ class UpToTheSave(_Launch):
         )
         self.observer = Observer(lambda: self.report(self.steps), self._enough)
 
-    def scaler_made(self, result: None, scaler: Any, *args: Any, **kwargs: Any) -> None:
-        super().scaler_made(result, scaler)
+    def scaler_created(self, result: None, scaler: Any, *args: Any, **kwargs: Any) -> None:
+        super().scaler_created(result, scaler)
         if scaler.is_enabled():
-            scaler._init_scale /= 2  # A real run's scale has moved by its first save.
+            scaler._init_scale /= 2  # Off its default, so that losing the saved scale shows.
 
     def _guard(self) -> None:
         if not self._is_guarded:
@@ -159,7 +153,7 @@ class UpToTheSave(_Launch):
         if "non_finite" in record or "out_of_range" in record:
             self.end("error")
         self._guard()
-        if captured is not None and captured.call is not None:  # Or else it runs in earnest.
+        if captured is not None and captured.call is not None:  # Otherwise the real model runs.
             self._fast_forward = FastForward(captured, self.optimizers, record, self.sleep)
             self._fast_forward.stand_in_for_the_model()
 
@@ -178,12 +172,11 @@ class UpToTheSave(_Launch):
             names = self.observer.passes.names()
             self.observer.patches.close()
             if self._fast_forward is not None:
-                self._fast_forward.close()
+                self._fast_forward.patches.close()
                 earlier += self._fast_forward.batch_hashes
             self.result |= {"saved": list(map(_state_of, self.optimizers)), "saved_at": self.steps}
             self.result |= {"scale": self.loss_scale(), "earlier_batches": earlier}
-            self.result["names"] = [
-                [names.get(p) for p in parameters_of(o)] for o in self.optimizers
-            ]
+            groups = map(parameters_of, self.optimizers)
+            self.result["names"] = [[names.get(p) for p in group] for group in groups]
             self.follow()
         return original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Mixtures of experts, known by what they do and not by their names.
+"""MoE layers, recognised by what they do and not by their names.
 
 A module uses a matrix with a row for each expert, picks among that many scores, and then uses
 the experts.
@@ -7,7 +7,7 @@ the experts.
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map
 from .calls import Call
 from .passes import PassWatcher
 from .patching import Patches
-from .precision import widened
+from .replay import widened
 from .tensors import is_sharded, leaves
 
 _SORTS = ("sort", "argsort")
@@ -27,15 +27,15 @@ _PICKS = ("topk", "argmax", "max", "multinomial", *_SORTS)
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList)
 
 
-class Layout(NamedTuple):
-    """Parameters go by name, since FSDP swaps the tensors."""
+class ExpertLayout(NamedTuple):
+    """The likely experts and routers of a layer. They go by name, as FSDP swaps the tensors."""
 
     size: int  # the number of experts
     experts: list[str]
     routers: list[str]
 
 
-def layouts_of(module: nn.Module) -> list[Layout]:
+def layouts_of(module: nn.Module) -> list[ExpertLayout]:
     """What may be experts close below this module, and the matrices that may route to them."""
     weights = dict(module.named_parameters())
     groups: dict[int, list[str]] = {}
@@ -49,28 +49,29 @@ def layouts_of(module: nn.Module) -> list[Layout]:
         elif isinstance(part, _LISTS) and name and name.count(".") < 2:
             groups.setdefault(len(part), []).extend(n for n in weights if n.startswith(f"{name}."))
     near = [n for n, p in weights.items() if p.ndim == 2 and n.count(".") < 4 and n not in tables]
-    layouts = [
-        Layout(count, own, [n for n in near if count in weights[n].shape and n not in own])
-        for count, own in groups.items()
-    ]
-    return [each for each in layouts if each.size > 1 and each.experts and each.routers]
+    layouts = []
+    for count, experts in groups.items():
+        routers = [n for n in near if count in weights[n].shape and n not in experts]
+        if count > 1 and experts and routers:
+            layouts.append(ExpertLayout(count, experts, routers))
+    return layouts
 
 
 @dataclass(eq=False)
 class _Routing:
-    """One call of a module that may be a mixture."""
+    """One call of a module that may be an MoE layer."""
 
-    layout: Layout
+    layout: ExpertLayout
     weights: dict[int, str]
-    used: list[str] = field(default_factory=list)  # the routers, before the first pick
+    used: list[str] = field(default_factory=list)  # router matrices used before the first top-k
     has_picked: bool = False
     chosen: Tensor | None = None  # [tokens, active]; a sort does not say how many are active
-    is_mixture: bool = False
+    is_moe: bool = False
 
     def note(self, arguments: list[Tensor]) -> None:
-        for name in filter(None, (self.weights.get(id(each)) for each in arguments)):
+        for name in filter(None, (self.weights.get(id(argument)) for argument in arguments)):
             if name not in self.layout.routers:
-                self.is_mixture |= self.has_picked
+                self.is_moe |= self.has_picked
             elif not self.has_picked and name not in self.used:
                 self.used.append(name)
 
@@ -84,7 +85,7 @@ class _Picks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        with self.patches.careful():
+        with self.patches.recording_errors():
             name = getattr(func, "__name__", "")
             if name in _PICKS and args and _is_along_last_axis(name, args, kwargs or {}):
                 return self._picked(name, args[0], result)
@@ -116,8 +117,8 @@ class _Picks(TorchFunctionMode):
 
 
 def _is_along_last_axis(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    given = args[1 + (name == "topk") :] if name != "multinomial" else ()
-    axis = kwargs.get("dim", given[0] if given else -1)
+    rest = args[1 + (name == "topk") :] if name != "multinomial" else ()
+    axis = kwargs.get("dim", rest[0] if rest else -1)
     return isinstance(axis, int) and axis in (-1, args[0].ndim - 1)
 
 
@@ -129,8 +130,8 @@ class _InFp32(TorchFunctionMode):
 
 
 @dataclass
-class _Mixture:
-    layout: Layout
+class _MoELayer:
+    layout: ExpertLayout
     routers: list[str]
     call: Call
     active: int = 0
@@ -140,16 +141,15 @@ class _Mixture:
 class RouterWatcher:
     def __init__(self, patches: Patches, passes: PassWatcher) -> None:
         self.patches, self.passes = patches, passes
-        self.mixtures: dict[nn.Module, _Mixture] = {}
-        self._layouts: weakref.WeakKeyDictionary[nn.Module, list[Layout]]
-        self._layouts = weakref.WeakKeyDictionary()
+        self.moe_layers: dict[nn.Module, _MoELayer] = {}
+        self._layouts: MutableMapping[nn.Module, list[ExpertLayout]] = weakref.WeakKeyDictionary()
         self._picks = _Picks(patches)
         patches.wrap(nn.Module, "_call_impl", self._call)
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         routings, picks = [], self._picks
         if picks.pin or (self.passes.current and not self.passes.paused):
-            with self.patches.careful():
+            with self.patches.recording_errors():
                 routings = self._routings(module)
         if not routings:
             return original(module, *args, **kwargs)
@@ -160,10 +160,10 @@ class RouterWatcher:
                 output = original(module, *args, **kwargs)
         finally:
             picks.routings = outer
-        if picks.pin is None and (found := next((r for r in routings if r.is_mixture), None)):
-            with self.patches.careful():
+        if picks.pin is None and (routing := next((r for r in routings if r.is_moe), None)):
+            with self.patches.recording_errors():
                 args, kwargs = tree_map(_detached, (args, kwargs))
-                self._note(found, Call(module, args, kwargs, torch.no_grad))
+                self._note(routing, Call(module, args, kwargs, torch.no_grad))
         return output
 
     def _routings(self, module: nn.Module) -> list[_Routing]:
@@ -171,14 +171,16 @@ class RouterWatcher:
             self._layouts[module] = layouts_of(module)
         weights = dict(module.named_parameters()) if self._layouts[module] else {}
         return [
-            _Routing(each, {id(weights[n]): n for n in each.experts + each.routers if n in weights})
-            for each in self._layouts[module]
+            _Routing(
+                layout, {id(weights[n]): n for n in layout.experts + layout.routers if n in weights}
+            )
+            for layout in self._layouts[module]
         ]
 
     def _note(self, routing: _Routing, call: Call) -> None:
-        mixture = _Mixture(routing.layout, routing.used, call)
-        mixture = self.mixtures.setdefault(call.module, mixture)
-        mixture.call, current, chosen = call, self.passes.current, routing.chosen
+        moe = _MoELayer(routing.layout, routing.used, call)
+        moe = self.moe_layers.setdefault(call.module, moe)
+        moe.call, current, chosen = call, self.passes.current, routing.chosen
         if current is None or chosen is None:
             return
         for tokens in (current.tokens, current.source):
@@ -186,29 +188,28 @@ class RouterWatcher:
                 # Each id counts once, since padding and frequent words rightly go one way.
                 ids, order = tokens.flatten().to(chosen.device).sort(stable=True)
                 distinct = order[ids != ids.roll(-1)]
-                loads = chosen[distinct].flatten().bincount(minlength=mixture.layout.size)
-                mixture.active = chosen.size(1)
-                mixture.loads.append((current.entry, loads.tolist()))
+                loads = chosen[distinct].flatten().bincount(minlength=moe.layout.size)
+                moe.active = chosen.size(1)
+                moe.loads.append((current.entry, loads.tolist()))
                 break
 
     @contextlib.contextmanager
     def pinned(self, replays: Callable[[], int]) -> Iterator[None]:
-        """Every replay routes as the first did.
+        """Makes every replay route as the first did.
 
-        Otherwise a changed token moves the others through an expert's capacity, or through the
-        rounding of a product of another size, and that would pass for a leak.
+        Otherwise one changed token affects others, through an expert's capacity or the rounding of
+        a matmul of another size, and that would look like an attention leak.
         """
         first: dict[int, Tensor] = {}
         counters: dict[int, Iterator[int]] = {}
 
         def pin(indices: Tensor) -> Tensor:
-            known = first.setdefault(
-                next(counters.setdefault(replays(), itertools.count())), indices.clone()
-            )
+            nth_pick = next(counters.setdefault(replays(), itertools.count()))
+            known = first.setdefault(nth_pick, indices.clone())
             return known.clone() if known.shape == indices.shape else indices
 
         with Patches() as patches:
-            if self.mixtures:
+            if self.moe_layers:
                 self._picks.pin = pin
                 patches.callback(setattr, self._picks, "pin", None)
                 patches.wrap(nn.Module, "_call_impl", self._call)
@@ -217,8 +218,8 @@ class RouterWatcher:
     def describe(self, may_call: bool) -> list[dict[str, Any]]:
         names = self.passes.names()
         return [
-            _describe(module, mixture, names, may_call)
-            for module, mixture in self.mixtures.items()
+            _describe(module, moe, names, may_call)
+            for module, moe in self.moe_layers.items()
             if module in names
         ]
 
@@ -228,55 +229,53 @@ def _detached(value: Any) -> Any:
 
 
 def _describe(
-    module: nn.Module, mixture: _Mixture, names: dict[Any, str], may_call: bool
+    module: nn.Module, moe: _MoELayer, names: dict[Any, str], may_call: bool
 ) -> dict[str, Any]:
-    weights, layout = dict(module.named_parameters()), mixture.layout
+    weights, layout = dict(module.named_parameters()), moe.layout
     # A router's bias and earlier layers belong to it.
-    holders = {n.split(".")[0] for n in mixture.routers} - {n.split(".")[0] for n in layout.experts}
-    parts = [
-        n for n, p in weights.items() if n.split(".")[0] in holders or p.shape == (layout.size,)
-    ]
+    holders = {n.split(".")[0] for n in moe.routers} - {n.split(".")[0] for n in layout.experts}
+    bias_shape = (layout.size,)
+    parts = [n for n, p in weights.items() if n.split(".")[0] in holders or p.shape == bias_shape]
     steps: dict[int, Tensor] = {}
-    for entry, loads in mixture.loads:
+    for entry, loads in moe.loads:
         if "backward" in entry:
             steps[entry["step"]] = steps.get(entry["step"], 0) + torch.tensor(loads)
     pull = None
     if may_call:
         with contextlib.suppress(Exception):  # Some kernels take no fp32.
-            pull = _pull(mixture.call, [weights[name] for name in mixture.routers])
-    groups = {"routers": mixture.routers, "parts": parts, "experts": layout.experts}
-    return {
-        key: [names[weights[n]] for n in own if n in weights] for key, own in groups.items()
-    } | {
+            pull = _pull(moe.call, [weights[name] for name in moe.routers])
+    groups = {"routers": moe.routers, "parts": parts, "experts": layout.experts}
+    named = {key: [names[weights[n]] for n in ns if n in weights] for key, ns in groups.items()}
+    return named | {
         "layer": names[module],
-        "active": mixture.active,
-        "loads": [each.tolist() for each in steps.values()],
+        "active": moe.active,
+        "loads": [load.tolist() for load in steps.values()],
         "pull": pull,
     }
 
 
 def _pull(call: Call, routers: list[Tensor]) -> float | None:
-    """The gradient that the layer's output alone gives its router: near 1, or mere rounding.
+    """The router's gradient from the layer's output alone, scaled to be near 1, or near 0 if cut.
 
-    The run's own gradient cannot tell, since a balancing loss adds to it.
+    The run's own gradient cannot show a detached router, since a load-balancing loss adds to it.
     """
-    routers = [each for each in routers if each.requires_grad]
+    routers = [router for router in routers if router.requires_grad]
     if not routers or any(map(is_sharded, routers)):
         return None
-    given = next(each for each in leaves([call.args, call.kwargs]) if each.is_floating_point())
-    x = given.float().clone().requires_grad_()
+    layer_input = next(t for t in leaves([call.args, call.kwargs]) if t.is_floating_point())
+    x = layer_input.float().clone().requires_grad_()
     buffers = [(b, b.clone()) for b in call.module.buffers() if b.numel() < 1 << 16]
     try:
         with torch.random.fork_rng([x.device] if x.is_cuda else []), torch.enable_grad():
             args, kwargs = tree_map(
-                lambda each: x.clone() if each is given else each, (call.args, call.kwargs)
+                lambda value: x.clone() if value is layer_input else value, (call.args, call.kwargs)
             )
             # The layer may leave a balancing loss behind, which the script's next backward pass
             # must survive: so the graph is kept, and the hooks switch its version checks off.
             with _InFp32(), torch.autograd.graph.saved_tensors_hooks(_detached, _detached):
                 output = call.module(*args, **kwargs)
-            y = next(each for each in leaves(output) if each.shape == x.shape)
-            # Asking for the input's too makes reentrant checkpointing raise, not hide the router.
+            y = next(tensor for tensor in leaves(output) if tensor.shape == x.shape)
+            # With `x` among the inputs, reentrant checkpointing raises rather than giving None.
             _, *gradients = torch.autograd.grad(
                 y, [x, *routers], torch.randn_like(y), retain_graph=True, allow_unused=True
             )

@@ -23,7 +23,7 @@ def transposed(rows: Rows) -> Rows:
 
 
 def is_time_major(entries: list[dict[str, Any]]) -> bool | None:
-    """By the next-token targets, a classifier's rows or the padding. None if nothing tells."""
+    """Whether batches are [time, batch], going by targets or padding. None if nothing tells."""
     for entry in entries:
         tokens, pooled = entry["tokens"], entry.get("classifier", {}).get("pooled", ())
         if entry.get("count"):
@@ -44,7 +44,7 @@ def is_time_major(entries: list[dict[str, Any]]) -> bool | None:
 
 
 def orient(entry: dict[str, Any], time_major: bool) -> None:
-    """Makes all of a pass's tables [row, time]."""
+    """Makes all the tables of a forward pass [batch, time]."""
     for holder in (entry, entry.get("classifier", {})):
         if "row_weights" in holder:
             holder["row_weights"] = holder["row_weights"][time_major]
@@ -54,7 +54,7 @@ def orient(entry: dict[str, Any], time_major: bool) -> None:
 
 
 def run_length(row: list[int], token: int | None) -> int:
-    return sum(1 for _ in takewhile(lambda each: each == token, row))
+    return sum(1 for _ in takewhile(lambda other: other == token, row))
 
 
 def padding_id(rows: Rows, declared: int | None = None) -> int | None:
@@ -79,5 +79,5 @@ def padding_id(rows: Rows, declared: int | None = None) -> int | None:
 
 
 def batch_hash(rows: Rows) -> int:
-    """The same in every launch."""
+    """Returns a hash that is the same in every launch of the script."""
     return hash(tuple(map(tuple, rows)))

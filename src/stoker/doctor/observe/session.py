@@ -26,7 +26,7 @@ class Session(Reporter):
 
     def _enough(self) -> None:
         record = self.observer.record
-        # Only a stop that every rank makes at the same step can wait for the others.
+        # A NaN or a bad id may stop one rank alone, which must then not wait for the others.
         is_orderly = "non_finite" not in record and "out_of_range" not in record
         self._finish(with_peers=is_orderly)
         if not (is_orderly and self.settings.get("fast_forward") and self._start_fast_forward()):
@@ -37,7 +37,7 @@ class Session(Reporter):
         optimizers = list(self.observer.steps.optimizers)
         if record["ranks"] > 1 or not optimizers or captured is None or captured.call is None:
             return False
-        with self.observer.patches.careful():
+        with self.observer.patches.recording_errors():
             self._fast_forward = FastForward(captured, optimizers, record, self._end)
             # From here on an error may be the stand-in's doing, and is not held against the script.
             record["fast_forward"] = {"ended": "error"}

@@ -7,19 +7,19 @@ import os
 import sys
 from typing import Any
 
-from . import native, network, programs, sandbox, uploaders
-from .importing import after_import
+from . import filesystem, libraries, network, programs
 from .overlay import Overlay
+from .patching import after_import
 from .stops import Stops
 
 
 def start(folder: str) -> None:
     places = json.loads(os.environ["STOKER_DOCTOR_OVERLAY"])
     overlay, stops = Overlay(**places), Stops(places["folder"])
-    sandbox.install(overlay)
-    native.install(overlay)
+    filesystem.install(overlay)
+    libraries.divert_paths(overlay)
     network.install(places["folder"], stops)
-    uploaders.install(overlay, stops)
+    libraries.guard_uploaders(overlay, stops)
     programs.install(overlay, stops)
     _announce_the_end(folder)
 
@@ -35,16 +35,12 @@ def _observe(folder: str) -> None:
     from .twin import Twin
 
     settings = json.loads(os.environ.get("STOKER_DOCTOR_SETTINGS", "{}"))
-    kinds: dict[str, Any] = {
-        "twin": Twin,
-        "up_to_the_save": UpToTheSave,
-        "from_the_save": FromTheSave,
-    }
+    kinds: Any = {"twin": Twin, "up_to_the_save": UpToTheSave, "from_the_save": FromTheSave}
     atexit.register(kinds.get(settings.get("experiment"), Session)(folder, settings).at_exit)
 
 
 def _announce_the_end(folder: str) -> None:
-    """A record is also finished by a dying process, and then the doctor should wait for why."""
+    """Leaves a file when the process raises or exits, so the doctor waits for its exit status."""
     show_error = sys.excepthook
 
     def mark(event: str) -> None:

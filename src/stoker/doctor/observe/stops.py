@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 STOPS_FILE = "stops.jsonl"
 REFUSAL = "Stopped by stoker doctor"
-LONGEST = 160
+MAX_CHARACTERS = 160
 
 Kind = Literal["request", "data", "program", "call"]
 _is_skippable = contextvars.ContextVar("is_skippable", default=False)
@@ -30,7 +30,7 @@ class Stops:
 
     def add(self, kind: Kind, what: str) -> None:
         what = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", what)  # passwords and signatures in URLs
-        line = json.dumps({"kind": kind, "what": what[:LONGEST], "where": _users_line()})
+        line = json.dumps({"kind": kind, "what": what[:MAX_CHARACTERS], "where": _users_line()})
         if line not in self._written:
             self._written.add(line)
             with open(self._path, "ab", buffering=0) as file:  # noqa: PTH123
@@ -39,7 +39,7 @@ class Stops:
             raise _Skip
 
     def refusal(self, kind: Kind, what: str) -> PermissionError:
-        """For a stop that has no believable answer."""
+        """Records a stop for which no answer can be faked, and returns the error to raise."""
         self.add(kind, what)
         return PermissionError(f"{REFUSAL}: {what}")
 

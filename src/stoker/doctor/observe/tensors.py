@@ -22,8 +22,8 @@ def leaves(value: Any, depth: int = 4) -> Iterator[Tensor]:
             value = list(value.values())
         elif not isinstance(value, (list, tuple)):
             value = list(getattr(value, "__dict__", {}).values()) or _fields(value)
-        for each in value[:64]:
-            yield from leaves(each, depth - 1)
+        for item in value[:64]:
+            yield from leaves(item, depth - 1)
 
 
 def _fields(value: Any) -> list[Any]:
@@ -36,12 +36,13 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must ask at the same point, since a sharded tensor is gathered."""
+    """Returns the full tensor. All ranks must call this together, since shards are gathered."""
     tensor = tensor.detach()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def plain(tensor: Tensor) -> Tensor:
+    """Returns the values that this rank holds, as an ordinary dense tensor."""
     tensor = tensor.detach()
     tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     if tensor.is_sparse:
@@ -52,7 +53,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """Evenly spaced elements, as an fp32 copy. The stride shares no factor with a row."""
+    """Evenly spaced elements, as an fp32 copy. The stride is coprime to the last dimension."""
     tensor = plain(tensor)
     stride = max(tensor.numel() // SAMPLED_ELEMENTS, 1)
     while tensor.ndim > 1 and tensor.numel() and math.gcd(stride, tensor.size(-1)) > 1:
@@ -61,18 +62,19 @@ def sample(tensor: Tensor) -> Tensor:
 
 
 def on_host(vectors: Iterable[Tensor]) -> list[Tensor]:
-    """Vectors of one dtype, fetched with one wait for each device."""
+    """Copies vectors of one dtype to the host, with one synchronisation per device."""
     fetched = list(vectors)
-    for device in {each.device for each in fetched}:
-        own = {n: each for n, each in enumerate(fetched) if each.device == device}
-        parts = torch.cat(list(own.values())).cpu().split([len(each) for each in own.values()])
-        for n, part in zip(own, parts, strict=True):
+    for device in {vector.device for vector in fetched}:
+        on_device = {n: vector for n, vector in enumerate(fetched) if vector.device == device}
+        lengths = [len(vector) for vector in on_device.values()]
+        parts = torch.cat(list(on_device.values())).cpu().split(lengths)
+        for n, part in zip(on_device, parts, strict=True):
             fetched[n] = part
     return fetched
 
 
 def samples(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """Each one's `sample`, on the host."""
+    """Returns each tensor's `sample`, on the host."""
     tensors = list(tensors)
     return dict(zip(tensors, on_host(map(sample, tensors)), strict=True))
 
@@ -82,8 +84,8 @@ def rms(tensor: Tensor) -> float:
 
 
 def peaks(tensors: Iterable[Tensor | None]) -> list[float]:
-    """Each one's largest magnitude, or NaN if it has one. It allocates nothing."""
-    return [each.abs().max().item() for each in on_host(map(_extremes, tensors))]
+    """Returns each tensor's largest magnitude, or NaN if it holds one. It makes no large copy."""
+    return [extremes.abs().max().item() for extremes in on_host(map(_extremes, tensors))]
 
 
 def peak(tensor: Tensor | None) -> float:
@@ -114,17 +116,17 @@ def current_autocast(device: torch.device) -> Callable[[], Any]:
 
 @contextlib.contextmanager
 def without_dropout(module: torch.nn.Module) -> Iterator[None]:
-    """It does not call eval(), at which some adapters merge themselves into their layers."""
-    modes = {each: each.training for each in module.modules()}
+    """Turns dropout off without eval(), at which some adapters merge into their layers."""
+    modes = {part: part.training for part in module.modules()}
     try:
-        for each in modes:
-            each.training = False
+        for part in modes:
+            part.training = False
         yield
     finally:
-        for each, training in modes.items():
-            each.training = training
+        for part, training in modes.items():
+            part.training = training
 
 
 def grad_scaler() -> Any:
-    """The class, which moved in PyTorch 2.3."""
+    """Returns the GradScaler class, which moved in PyTorch 2.3."""
     return getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)

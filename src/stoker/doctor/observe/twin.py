@@ -1,4 +1,4 @@
-"""One twin of `--prove`: the script trains for some steps, then only measures its next batches."""
+"""One short run of `--prove`: the script trains with some fixes, then scores its next batches."""
 
 import random
 import sys
@@ -12,13 +12,85 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 
 from . import rows
-from .losses import LossWatcher
-from .mends import Mends
-from .outside import stop_before_reaching_out
-from .passes import MAX_RECORDED_TOKENS, PassWatcher
+from .fast_forward import stop_before_reaching_out
+from .passes import MAX_RECORDED_TOKENS, LossWatcher, PassWatcher
 from .patching import Patches
 from .reporting import BATCHES_FILE, Reporter
-from .tensors import grad_scaler, leaves
+from .steps import parameters_of
+from .tensors import SIXTEEN_BITS, grad_scaler, leaves
+
+
+class Fixes:
+    """Applies the changes that `choose` in experiments/prove.py has picked."""
+
+    def __init__(self, patches: Patches, changes: dict[str, Any]) -> None:
+        self.changes = changes
+        self.models: dict[nn.Module, None] = {}
+        self._generator = torch.Generator().manual_seed(1)  # Leaves the script's RNG untouched.
+        self._plain: Optimizer | None = None
+        patches.wrap(nn.Module, "_apply", self._apply)
+        if "zero_gradients" in changes:
+            patches.wrap(nn.Module, "zero_grad", lambda *_, **__: None)
+            patches.wrap(Optimizer, "zero_grad", lambda *_, **__: None)
+
+    def _apply(self, original: Any, module: nn.Module, cast: Any, *args: Any, **kwargs: Any) -> Any:
+        def keeping_precision(old: Tensor) -> Tensor:
+            new = cast(old)
+            fix = "fp32_weights" if isinstance(old, nn.Parameter) else "tables"
+            narrows = new.dtype in SIXTEEN_BITS and old.dtype == torch.float32
+            is_harmed = narrows or (old.is_complex() and not new.is_complex())
+            return old.to(new.device) if fix in self.changes and is_harmed else new
+
+        return original(module, keeping_precision, *args, **kwargs)
+
+    @torch.no_grad()
+    def before_first_call(self, model: nn.Module) -> None:
+        self.models[model] = None
+        named, changes = dict(model.named_parameters()), self.changes
+        if "fp32_weights" in changes:
+            for tensor in (*model.parameters(), *model.buffers()):
+                if tensor.dtype in SIXTEEN_BITS:
+                    tensor.data = tensor.data.float()
+        for name, weight in named.items():
+            if f".{changes.get('initialise')}".endswith(f".{name}"):
+                weight.copy_(0.02 * torch.randn(weight.shape, generator=self._generator))
+            if "other_seed" in changes and weight.ndim == 2:
+                # Shuffling within rows acts as another seed, and keeps the script's init scales.
+                order = torch.rand(weight.shape, generator=self._generator).argsort(1)
+                weight.copy_(weight.gather(1, order.to(weight.device)))
+        if "unfreeze" in changes:
+            adapters = [p for name, p in named.items() if "lora" in name.lower()]
+            for weight in adapters or named.values():
+                weight.requires_grad_(weight.is_floating_point())
+
+    def adopt(self, optimizers: list[Optimizer], weights: list[Tensor]) -> None:
+        """Gives the first optimizer the trainable weights that none has."""
+        if "adopt" in self.changes:
+            known = {p for optimizer in optimizers for p in parameters_of(optimizer)}
+            orphans = [p for p in weights if p.requires_grad and p not in known]
+            optimizers[0].param_groups[0]["params"] += orphans
+
+    def lr(self, script_lr: float, step: int) -> float:
+        """Returns the learning rate to use in one of the script's parameter groups."""
+        if "plain_loop" in self.changes:
+            return 0.0  # Our own optimizer takes the step.
+        if "schedule" in self.changes:
+            return self._scheduled(step)
+        return script_lr * self.changes.get("lr_factor", 1)
+
+    def _scheduled(self, step: int) -> float:
+        peak, warmup, steps = self.changes["schedule"]
+        return peak * min((step + 1) / warmup, 1 - 0.9 * step / steps)
+
+    def after_step(self, weights: list[Tensor], step: int, is_training: bool) -> None:
+        trainable = [weight for weight in weights if weight.requires_grad]
+        if "plain_loop" in self.changes and is_training:
+            self._plain = self._plain or torch.optim.AdamW(trainable, betas=(0.9, 0.95))
+            self._plain.param_groups[0]["lr"] = self._scheduled(step)
+            self._plain.step()
+        if "zero_gradients" in self.changes or "adopt" in self.changes:
+            for weight in trainable:
+                weight.grad = None
 
 
 class Twin(Reporter):
@@ -34,7 +106,7 @@ class Twin(Reporter):
         self._record: dict[str, Any] = {"passes": [], "steps": []}
         self.passes = PassWatcher(self.patches, self._record, lambda: self.end("error"))
         LossWatcher(self.patches, self._record, self.passes)
-        self.mends = Mends(self.patches, settings["mends"])
+        self.fixes = Fixes(self.patches, settings["fixes"])
         self._optimizers: list[Optimizer] = []
         self._stepping: list[list[Any]] = []
         self._losses: list[tuple[float, int]] = []
@@ -62,8 +134,8 @@ class Twin(Reporter):
             stop_before_reaching_out(lambda: self.end("outside"))
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._depth and not self.passes.paused and module not in self.mends.models:
-            self.mends.before_first_call(module)
+        if not self._depth and not self.passes.paused and module not in self.fixes.models:
+            self.fixes.before_first_call(module)
         self._depth += 1
         try:
             return original(module, *args, **kwargs)
@@ -78,74 +150,67 @@ class Twin(Reporter):
         self.passes.end_backward()
         entries = self._record["passes"]
         self._record |= {"passes": [], "calls": []}
-        self.passes.room = MAX_RECORDED_TOKENS
-        own = sum(each.sum().item() for each in leaves(tensors)) / self._scale
-        self._measure([each for each in entries if "tokens" in each], own)
+        self.passes.tokens_left = MAX_RECORDED_TOKENS
+        script_loss = sum(loss.sum().item() for loss in leaves(tensors)) / self._scale
+        self._measure([entry for entry in entries if "tokens" in entry], script_loss)
         return result
 
-    def _measure(self, entries: list[dict[str, Any]], own_loss: float) -> None:
+    def _measure(self, entries: list[dict[str, Any]], script_loss: float) -> None:
         for entry in entries:
             rows.orient(entry, self.settings["time_major"])
-        loss, count = own_loss * self.settings["micro_batches"], 1
+        loss, count = script_loss * self.settings["micro_batches"], 1
         if self.settings["reads_cross_entropy"]:
-            readings = [each if "count" in each else each.get("classifier", {}) for each in entries]
-            readings = [each for each in readings if each.get("count")]
-            if not (count := sum(each["count"] for each in readings)):
+            readings = [e if "count" in e else e.get("classifier", {}) for e in entries]
+            readings = [reading for reading in readings if reading.get("count")]
+            if not (count := sum(reading["count"] for reading in readings)):
                 return
-            loss = sum(each["loss"] * each["count"] for each in readings) / count
-        hashes = [
-            hash(tuple(row)) for each in entries for row in each.get("source", each["tokens"])
-        ]
+            loss = sum(reading["loss"] * reading["count"] for reading in readings) / count
+        hashes = [hash(tuple(row)) for e in entries for row in e.get("source", e["tokens"])]
         kept = [
-            torch.tensor([each["tokens"], each["targets"]], dtype=torch.int32)
-            for each in entries
-            if self.settings["keeps_batches"] and each.get("count")
+            torch.tensor([entry["tokens"], entry["targets"]], dtype=torch.int32)
+            for entry in entries
+            if self.settings["keeps_batches"] and entry.get("count")
         ]
         if self.is_training:
             self._trained.update(hashes)
             self._losses.append((loss, count))
             self._batches["training"][-1] += kept
-        elif sum(each in self._trained for each in hashes) > len(hashes) / 10:
+        elif sum(row_hash in self._trained for row_hash in hashes) > len(hashes) / 10:
             self.result["seen"] += 1
         else:
             name = str(hash(tuple(hashes)) if hashes else len(self.result["held_out"]))
             self.result["held_out"][name] = loss
-            self._batches["held_out"] += [(name, each) for each in kept]
-
-    def _weights(self) -> list[Tensor]:
-        return [each for each in self.passes.names() if isinstance(each, Tensor)]
+            self._batches["held_out"] += [(name, batch) for batch in kept]
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping.append([group.get("lr") for group in optimizer.param_groups])
-        if len(self._stepping) > 1:  # It is inside another, or is our own.
+        if len(self._stepping) > 1:  # A wrapped optimizer, or the plain loop's AdamW.
             return
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         for group in (group for group in optimizer.param_groups if "lr" in group):
-            group["lr"] = self.mends.rate(group["lr"], self.step) if self.is_training else 0.0
+            group["lr"] = self.fixes.lr(group["lr"], self.step) if self.is_training else 0.0
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
         if len(self._stepping) == 1:
-            used = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
-            for group, rate in zip(optimizer.param_groups, self._stepping[0], strict=True):
-                if rate is not None:
-                    group["lr"] = rate
-            if optimizer is self._optimizers[-1] and self._is_whole_step():
-                self._end_step(used)
+            lr_used = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
+            for group, lr in zip(optimizer.param_groups, self._stepping[0], strict=True):
+                if lr is not None:
+                    group["lr"] = lr
+            are_all_known = len(self._optimizers) >= self.settings["optimizers"]
+            if optimizer is self._optimizers[-1] and are_all_known:
+                self._end_step(lr_used)
         self._stepping.pop()
 
-    def _is_whole_step(self) -> bool:
-        return len(self._optimizers) >= self.settings["optimizers"]
-
-    def _end_step(self, rate: float) -> None:
-        weights = self._weights()
-        self.mends.adopt(self._optimizers, weights)
-        self.mends.after_step(weights, self.step, self.is_training)
+    def _end_step(self, lr: float) -> None:
+        weights = [part for part in self.passes.names() if isinstance(part, Tensor)]
+        self.fixes.adopt(self._optimizers, weights)
+        self.fixes.after_step(weights, self.step, self.is_training)
         if self.is_training:
             losses, self._losses = self._losses, []
             count = sum(count for _, count in losses)
             self.result["curve"].append(sum(a * b for a, b in losses) / count if count else None)
-            self.result["rates"].append(rate)
+            self.result["rates"].append(lr)
             self._batches["training"].append([])
         self.step += 1
         if self.step == self.settings["steps"]:
@@ -155,7 +220,7 @@ class Twin(Reporter):
         self.report(self.step)
 
     def _switch_dropout_off(self) -> None:
-        """Not by eval(): the script would call train() again."""
+        """Patches dropout out. eval() would not last, as the script calls train() again."""
 
         def attend(original: Any, *args: Any, **kwargs: Any) -> Any:
             if len(args) > 4:

@@ -2,12 +2,10 @@
 
 const runs = JSON.parse(document.getElementById("data").textContent);
 const panels = JSON.parse(document.getElementById("panels").textContent);
+// CHART_TEXT of page.py, in the page's language.
+const words = JSON.parse(document.getElementById("words").textContent);
 const several = runs.length > 1;
-const BASELINES = {
-  uniform_loss: "uniform guessing",
-  unigram_entropy: "unigram entropy",
-  val_loss_before_tuning: "validation before tuning",
-};
+const BASELINES = ["uniform_loss", "unigram_entropy", "val_loss_before_tuning"];
 const MARKS = {
   skip: ["triangle-down", "warning"],
   checkpoint: ["square-open", "warning"],
@@ -23,9 +21,11 @@ const byId = (id) => document.getElementById(id);
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const runColour = (index) => colour(`run-${index % 8}`);
 const grouped = (number) => number.toLocaleString("en");
+const fill = (template, numbers) => template.replace(/\{(\w+)\}/g, (_, name) => grouped(numbers[name]));
+const HOVER_STEP = words.hoverStep.replace("{step}", "%{x}");
 const lineOf = (run, tag) => run.lines.find((line) => line.tag === tag);
 // Plotly reads some HTML in its labels, links included.
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const named = (run, text) => (several ? `${run.name}: ${text}` : text);
 
 function layout(height, logY) {
@@ -48,7 +48,7 @@ function layout(height, logY) {
   };
 }
 
-// Given a `task`, only its runs are drawn: null is that of a next-token loss.
+// Given a `task`, only its runs are drawn. The task null is pretraining or fine-tuning.
 const isOf = (run, task) => task === undefined || run.task === task;
 
 function curves(tag, label, style = {}) {
@@ -56,12 +56,12 @@ function curves(tag, label, style = {}) {
     const line = lineOf(run, tag);
     if (!line || !isOf(run, style.task)) return [];
     const color = runColour(several ? index : (style.hue ?? 0));
-    const name = plain(named(run, label));
+    const name = escaped(named(run, label));
     const shared = { name, legendgroup: `${index} ${tag}`, mode: "lines" };
-    const hover = (what) => `step %{x}<br>${what}<b>%{y:.5~g}</b>`;
+    const hover = (what) => `${HOVER_STEP}<br>${what}<b>%{y:.5~g}</b>`;
     const raw = { ...shared, x: line.x, y: line.y, line: { color, width: 1.8 }, hovertemplate: hover("") };
     if (line.x.length < 3) raw.mode = "lines+markers";
-    // Colour tells runs apart, so the curves of one run need another sign.
+    // Colour tells runs apart, so dashes tell apart the curves of one run.
     if (several && style.place) raw.line.dash = DASHES[style.place % DASHES.length];
     if (style.dots) {
       raw.mode = line.x.length < 80 ? "lines+markers" : "lines";
@@ -69,12 +69,12 @@ function curves(tag, label, style = {}) {
       raw.marker = { size: 7, color: colour("card"), line: { color, width: 1.8 } };
       if (several && style.place) raw.marker.symbol = style.place;
     }
-    const median = { ...raw, ...line.trend, hovertemplate: hover("median ") };
+    const median = { ...raw, ...line.trend, hovertemplate: hover(`${words.median} `) };
     const faint = { ...raw, opacity: 0.45, showlegend: false, line: { color, width: 1 } };
     const traces = line.trend ? [faint, median] : [raw];
     if (line.nonFinite) {
       const crosses = lane(line.nonFiniteSteps, 0.93, "x", several ? color : colour("danger"));
-      traces.push({ ...shared, ...crosses, showlegend: false, hovertemplate: "step %{x}<br>not finite" });
+      traces.push({ ...shared, ...crosses, showlegend: false, hovertemplate: `${HOVER_STEP}<br>${words.notFinite}` });
     }
     return traces;
   });
@@ -91,9 +91,9 @@ function eventMarks(task) {
       const [symbol, tone] = Object.hasOwn(MARKS, kind) ? MARKS[kind] : ["diamond", "danger"];
       return {
         ...lane(marks.map((mark) => mark.step), 0.975, symbol, several ? runColour(index) : colour(tone)),
-        name: plain(named(run, marks[0].label.split(":")[0])),
-        text: marks.map((mark) => plain(named(run, mark.label))),
-        hovertemplate: "step %{x}<br>%{text}<extra></extra>",
+        name: escaped(named(run, marks[0].label.split(":")[0])),
+        text: marks.map((mark) => escaped(named(run, mark.label))),
+        hovertemplate: `${HOVER_STEP}<br>%{text}<extra></extra>`,
         showlegend: !several,
       };
     }),
@@ -102,7 +102,7 @@ function eventMarks(task) {
 
 // Runs on one corpus share their baselines, which are then drawn once.
 function baselines(logY) {
-  return Object.entries(BASELINES).flatMap(([key, label]) => {
+  return BASELINES.flatMap((key) => {
     const ofRuns = runs.map((run) => Number(run.baselines[key]?.toFixed(2)));
     const values = new Set(ofRuns.filter((value) => value > 0));
     return [...values].map((value, place) => {
@@ -113,7 +113,7 @@ function baselines(logY) {
           line: { color, width: 1, dash: "dash" },
         },
         annotation: {
-          text: `${label} ${value.toFixed(2)}`, font: { color }, bgcolor: colour("card"), showarrow: false,
+          text: `${words[key]} ${value.toFixed(2)}`, font: { color }, bgcolor: colour("card"), showarrow: false,
           xref: "paper", x: 1 - 0.16 * (place % 6), xanchor: "right",
           y: logY ? Math.log10(value) : value, yanchor: "middle",
         },
@@ -130,16 +130,16 @@ function omissions(tags, logY, task) {
       const belowLog = logY ? line.y.filter((value) => value <= 0).length : 0;
       const parts = [
         line.x.length < line.finite &&
-          `${grouped(line.x.length)} of ${grouped(line.finite)} points, spikes kept`,
+          fill(words.somePoints, { shown: line.x.length, total: line.finite }),
         line.nonFinite &&
-          `${grouped(line.nonFinite)} not finite (${marked < line.nonFinite ? `${marked} marked ` : ""}✕)`,
-        belowLog && `${grouped(belowLog)} at or below 0, off the log scale`,
+          fill(marked < line.nonFinite ? words.someNonFinite : words.nonFinite, { count: line.nonFinite, marked }),
+        belowLog && fill(words.offScale, { count: belowLog }),
       ].filter(Boolean);
       return parts.length ? named(run, `${tags.length > 1 ? `${line.tag}, ` : ""}${parts.join("; ")}.`) : "";
     }),
   );
   const hasTrend = drawn.some((run) => lineOf(run, tags[0])?.trend);
-  return [hasTrend && "The strong line is the median.", ...sentences].filter(Boolean).join(" ");
+  return [hasTrend && words.trend, ...sentences].filter(Boolean).join(" ");
 }
 
 function isWide(values, ratio) {
@@ -157,7 +157,7 @@ function lineView(tag, height, ratio, showlegend = false) {
     draw(logY) {
       const frame = { ...layout(height, logY), showlegend };
       if (!logY && ["lr", "tokens_per_s"].includes(tag)) frame.yaxis.rangemode = "tozero";
-      // A rate of 2e-4 reads better than 200µ.
+      // A learning rate of 2e-4 reads better than 200µ.
       if (values.every((value) => Math.abs(value) < 1000)) frame.yaxis.exponentformat = "e";
       return [curves(tag, tag), frame, omissions([tag], logY)];
     },
@@ -170,15 +170,15 @@ function makeRoomForMarks(frame) {
 }
 
 function lossView() {
-  const own = runs.filter((run) => isOf(run, null));
+  const lossRuns = runs.filter((run) => isOf(run, null));
   const tags = ["loss", "val_loss"];
   return {
-    isEmpty: !own.length,
-    suitsLog: isWide(own.flatMap((run) => lineOf(run, "loss")?.y ?? []), 8),
+    isEmpty: !lossRuns.length,
+    suitsLog: isWide(lossRuns.flatMap((run) => lineOf(run, "loss")?.y ?? []), 8),
     draw(logY) {
       const traces = [
-        ...curves("loss", "training", { task: null }),
-        ...curves("val_loss", "validation", { task: null, dots: true, hue: 1 }),
+        ...curves("loss", words.training, { task: null }),
+        ...curves("val_loss", words.validation, { task: null, dots: true, hue: 1 }),
       ];
       const levels = baselines(logY);
       const frame = {
@@ -187,10 +187,10 @@ function lossView() {
         shapes: levels.map((level) => level.shape),
         annotations: levels.map((level) => level.annotation),
       };
-      frame.yaxis.title = { text: "nats a token" };
+      frame.yaxis.title = { text: words.lossUnit };
       makeRoomForMarks(frame);
-      frame.xaxis.title = { text: "step" };
-      const note = traces.length ? omissions(tags, logY, null) : "No loss has been logged.";
+      frame.xaxis.title = { text: words.step };
+      const note = traces.length ? omissions(tags, logY, null) : words.noLoss;
       return [[...traces, ...eventMarks(null)], frame, note];
     },
   };
@@ -232,7 +232,7 @@ function heatView(heat) {
       const labelled = [...heat.rows.keys()].filter((row) => row % Math.ceil(heat.rows.length / 48) === 0);
       frame.xaxis.showgrid = false;
       frame.yaxis = {
-        tickvals: labelled, ticktext: labelled.map((row) => plain(heat.rows[row])),
+        tickvals: labelled, ticktext: labelled.map((row) => escaped(heat.rows[row])),
         range: [heat.rows.length - 0.5, -0.5], automargin: true, showgrid: false, zeroline: false, ticks: "",
       };
       const z = log ? heat.z.map((row) => row.map((value) => (value > 0 ? Math.log10(value) : null))) : heat.z;
@@ -244,8 +244,8 @@ function heatView(heat) {
       }
       const cells = {
         type: "heatmap", x: heat.x, z, colorscale: "Viridis", colorbar, ygap: heat.rows.length < 50 ? 1 : 0,
-        text: heat.z.map((row, at) => row.map((value) => `${plain(heat.rows[at])}<br><b>${value}</b>`)),
-        hovertemplate: "step %{x}<br>%{text}<extra></extra>", hoverongaps: false,
+        text: heat.z.map((row, at) => row.map((value) => `${escaped(heat.rows[at])}<br><b>${value}</b>`)),
+        hovertemplate: `${HOVER_STEP}<br>%{text}<extra></extra>`, hoverongaps: false,
       };
       const crosses = {
         x: heat.nonFiniteCells.map(([, column]) => heat.x[column]),
@@ -254,10 +254,10 @@ function heatView(heat) {
       };
       const note = [
         heat.x.length < heat.logged &&
-          `${grouped(heat.logged)} logged steps in ${heat.x.length} columns; a cell shows its highest value.`,
-        crosses.x.length && `${grouped(crosses.x.length)} cells hold a value that is not finite (✕).`,
-        shown.length < values.length && `${grouped(values.length - shown.length)} cells are at or below 0, off the log scale.`,
-        labelled.length < heat.rows.length && `${labelled.length} of ${heat.rows.length} rows are labelled; hover for the rest.`,
+          fill(words.heatColumns, { steps: heat.logged, columns: heat.x.length }),
+        crosses.x.length && fill(words.heatNonFinite, { count: crosses.x.length }),
+        shown.length < values.length && fill(words.heatOffScale, { count: values.length - shown.length }),
+        labelled.length < heat.rows.length && fill(words.heatLabels, { shown: labelled.length, total: heat.rows.length }),
       ];
       return [crosses.x.length ? [cells, crosses] : [cells], frame, note.filter(Boolean).join(" ")];
     },

@@ -1,1 +1,0 @@
-"""Saving, keeping and loading checkpoints."""

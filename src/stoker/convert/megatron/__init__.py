@@ -1,0 +1,1 @@
+"""`stoker import`: checkpoints of Megatron, PanGu-α and ModelScope."""

@@ -1,0 +1,89 @@
+"""Building this rank's part of our decoder. Sharding and compiling are applied from outside."""
+
+import functools
+from typing import Any
+
+from torch.utils.checkpoint import checkpoint
+
+from stoker.distributed.context_parallel import ContextParallel
+from stoker.distributed.data_parallel import apply_fsdp
+from stoker.distributed.expert_parallel import shard_experts
+from stoker.distributed.parallelism import Parallelism
+from stoker.distributed.pipeline import Pipeline
+from stoker.distributed.tensor_parallel import apply_tensor_parallel, shard_adapters
+from stoker.models.causal_lm import CausalLM
+from stoker.models.native.decoder import Decoder, materialize, meta_decoder
+from stoker.models.native.fast_path import (
+    apply_fast_path,
+    compile_blocks,
+    is_one_graph,
+    set_compute_dtype,
+)
+from stoker.models.native.layers import WorkingWeights
+from stoker.models.native.lora import add_adapters, freeze
+
+
+def build_model(parallelism: Parallelism) -> CausalLM:
+    """Builds the model to train. This rank's shard is allocated, but not initialised."""
+    model = materialize(build_meta_model(parallelism), parallelism.compute.device)
+    if parallelism.settings.train.fast_path and not parallelism.sharded:  # FSDP casts by itself.
+        model.working_weights = WorkingWeights(model)
+    parallelism.zero_grad(model)
+    return model
+
+
+def build_frozen_model(parallelism: Parallelism) -> CausalLM:
+    """Builds a model that never trains, such as GRPO's reference model, in the compute dtype."""
+    model, _ = _split_decoder(parallelism, frozen=True)
+    if parallelism.sharded:
+        apply_fsdp(model, parallelism.mesh, parallelism.compute.dtype)
+    return materialize(model, parallelism.compute.device).eval()
+
+
+def build_meta_model(parallelism: Parallelism) -> Decoder:
+    """Builds the model on the meta device, and sets `parallelism.pipeline` if there is one."""
+    settings, compute = parallelism.settings, parallelism.compute
+    model, parallelism.pipeline = _split_decoder(parallelism, frozen=False)
+    if settings.train.fast_path:
+        apply_fast_path(model, settings.train, compute)
+    # The compiler recomputes less if it sees `checkpoint`, but a graph break inside one would
+    # leave the whole block uncompiled.
+    checkpoint_first = is_one_graph(settings, compute)
+    if settings.train.activation_checkpointing and checkpoint_first:
+        _checkpoint_activations(model)
+    if compute.compiled:
+        compile_blocks(model, settings, compute, parallelism.uses_cuda_graphs)
+    if settings.train.activation_checkpointing and not checkpoint_first:
+        _checkpoint_activations(model)
+    if parallelism.sharded:
+        apply_fsdp(model, parallelism.mesh, compute.dtype)
+    return model
+
+
+def _split_decoder(parallelism: Parallelism, frozen: bool) -> tuple[Decoder, Pipeline | None]:
+    """Applies every kind of parallelism but FSDP, which must come last."""
+    settings, shape, dtype = parallelism.settings, parallelism.shape, parallelism.compute.dtype
+    model, pipeline = meta_decoder(settings.model), None
+    if shape.tensor > 1:
+        apply_tensor_parallel(model, parallelism.mesh["tensor"])
+    if shape.pipeline > 1:
+        group = parallelism.mesh.get_group("pipeline")
+        pipeline = Pipeline(model, group, shape.context, parallelism.to_device)
+    if shape.context > 1:
+        ContextParallel(model, parallelism.mesh.get_group("context"))
+    if frozen:
+        freeze(model, dtype)
+    else:
+        add_adapters(model, settings.lora, dtype)
+    if shape.tensor > 1:
+        shard_adapters(model, parallelism.mesh["tensor"])
+    if parallelism.world.size > 1:
+        shard_experts(model, parallelism.mesh)
+    return set_compute_dtype(model, dtype), pipeline
+
+
+def _checkpoint_activations(model: Decoder) -> None:
+    for block in model.all_blocks():
+        # Patches the method, since a wrapper module would rename the parameters.
+        forward: Any = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = forward  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""`--prove` and `--resume`, which launch the script again to test something."""

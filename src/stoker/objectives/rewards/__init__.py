@@ -1,0 +1,1 @@
+"""GRPO's rewards: the built-in ones, and calling the user's own."""

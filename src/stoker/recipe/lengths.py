@@ -1,0 +1,77 @@
+"""The default sequence length, context and vocabulary size, and so the model's whole shape.
+
+The named shapes themselves, such as `tiny`, are in `models/native/presets.py`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stoker.config.settings import ModelSettings, Settings, fill
+from stoker.errors import StokerError
+from stoker.models.native.presets import complete_model, preset_of
+
+MAX_DEFAULT_SEQ_LEN = 2048  # for a pretrained model, whose context may be a hundred times that
+MIN_CPU_BF16_WIDTH = 128  # Narrower models gain little from bf16 on a CPU, or lose.
+
+
+def fill_lengths(settings: Settings) -> Settings:
+    """Fills in the sequence length and the model's context length."""
+    model, train = settings.model, settings.train
+    if model.init_from:
+        train = fill(train, seq_len=min(model.context, MAX_DEFAULT_SEQ_LEN))
+        if can_grow_context(model):
+            model = replace(model, context=max(model.context, train.seq_len))
+    train = fill(train, seq_len=model.context or preset_of(model)["context"])
+    # A named preset keeps its position table, and so its number of parameters.
+    preset_context = preset_of(model)["context"] if model.preset else 0
+    model = fill(model, context=max(train.seq_len, preset_context))
+    if train.seq_len > model.context:
+        raise StokerError(
+            "train.seq_len ({seq_len}) is longer than model.context ({context}).",
+            seq_len=train.seq_len,
+            context=model.context,
+        )
+    return replace(settings, model=model, train=train)
+
+
+def fill_shape(settings: Settings, tokenizer_size: int | None) -> Settings:
+    """Fills in the sequence lengths and every model setting."""
+    settings = fill_lengths(settings)
+    model = fill(settings.model, vocab_size=tokenizer_size)
+    # A pretrained model's tokenizer may be longer: see `trainer/untrained_tokens.py`.
+    if tokenizer_size is not None and model.vocab_size < tokenizer_size and not model.init_from:
+        raise StokerError(
+            "model.vocab_size is {vocab_size:,}, and the tokenizer has {tokenizer_size:,} tokens. "
+            "Leave it out: it follows from the tokenizer.",
+            vocab_size=model.vocab_size,
+            tokenizer_size=tokenizer_size,
+        )
+    model = complete_model(model)
+    train = fill(settings.train, cpu_bf16=gains_from_cpu_bf16(model))
+    return replace(settings, model=model, train=train)
+
+
+def gains_from_cpu_bf16(model: ModelSettings) -> bool:
+    return model.width >= MIN_CPU_BF16_WIDTH
+
+
+def can_grow_context(model: ModelSettings) -> bool:
+    """Plain rotary positions let a model with a short context learn a longer one."""
+    return not model.has_learned_positions and model.rope_scaling == "none"
+
+
+def seq_len_for_rows(row_lengths: Sequence[int], seq_len: int, answer_tokens: int = 0) -> int:
+    """`seq_len`; or, if over 10% of the rows would not fit, a power of two that holds 95%."""
+    if not row_lengths or np.percentile(row_lengths, 90) + answer_tokens <= seq_len:
+        return seq_len
+    return 2 ** math.ceil(math.log2(np.percentile(row_lengths, 95) + answer_tokens))
+
+
+def default_vocab_size(model: ModelSettings, corpus_bytes: int) -> int:
+    """The size of a new tokenizer. A large vocabulary needs much text to learn its rare tokens."""
+    if model.vocab_size or model.preset:
+        return model.vocab_size or preset_of(model)["vocab_size"]
+    return 8192 if corpus_bytes < 200e6 else 32768

@@ -1,0 +1,127 @@
+"""Each objective's defaults: its batch size, the length of its run, and its own settings.
+
+An `Objective` names one of these functions as its `defaults`.
+"""
+
+import math
+
+from stoker.config.model_size import parameter_count
+from stoker.config.settings import Settings
+from stoker.data.run_data import DataFacts
+from stoker.errors import StokerError
+
+TOKENS_PER_PARAMETER = 20  # the compute-optimal budget: Hoffmann et al., 2022
+MAX_EPOCHS = 4  # Repeats up to here are nearly as good as new text: Muennighoff et al., 2023
+MIN_PRETRAINING_STEPS = 1000  # A small corpus gets a smaller batch, to have this many updates.
+SFT_EPOCHS = 2
+DPO_EPOCHS = 1  # Preferences are overfitted within a second epoch.
+MIN_GRPO_STEPS = 100  # Prompts may repeat, since their answers are new each time.
+GRPO_ANSWER_TOKENS = 256
+TUNING_VALIDATION_TOKENS = 1 << 18
+GRPO_VALIDATION_TOKENS = 1 << 15  # of prompts; sampling is slow
+
+
+def pretraining_defaults(settings: Settings, facts: DataFacts) -> Settings:
+    train, corpus_tokens = settings.train, facts.training_tokens or math.inf
+    compute_optimal = TOKENS_PER_PARAMETER * parameter_count(settings.model)
+    requested_tokens = train.tokens or (train.epochs and round(train.epochs * corpus_tokens))
+    budget = requested_tokens or min(compute_optimal, MAX_EPOCHS * corpus_tokens)
+    # The best batch grows with about the square root of the token budget.
+    batch_tokens = min(4 * math.sqrt(compute_optimal), max(budget / MIN_PRETRAINING_STEPS, 2048))
+    batch_size = 2 ** max(round(math.log2(batch_tokens / train.seq_len)), 0)
+    settings = settings.filled({"train.batch_size": batch_size})
+    tokens_per_step = settings.train.batch_size * train.seq_len
+    return settings.filled(
+        {
+            "train.steps": math.ceil(budget / tokens_per_step),
+            "train.balance_weight": _if_moe(settings, 0.01),  # the Switch Transformer's
+            "eval.tokens": max(32_768, 8 * tokens_per_step),
+        }
+    )
+
+
+def sft_defaults(settings: Settings, facts: DataFacts) -> Settings:
+    settings = settings.filled({"train.batch_size": _examples_per_step(facts.examples)})
+    return settings.filled(
+        {
+            "train.steps": _steps(settings, facts, settings.train.batch_size, SFT_EPOCHS),
+            "train.balance_weight": _if_moe(settings, 0.001),  # A trained router is balanced.
+            "eval.tokens": TUNING_VALIDATION_TOKENS,
+        }
+    )
+
+
+def dpo_defaults(settings: Settings, facts: DataFacts) -> Settings:
+    settings = settings.filled({"train.batch_size": _examples_per_step(facts.examples)})
+    return _with_reward_defaults(settings).filled(
+        {
+            "train.steps": _steps(settings, facts, settings.train.batch_size, DPO_EPOCHS),
+            # SimPO's rewards are means over tokens, so they need a larger scale than DPO's sums.
+            "dpo.beta": 2.0 if settings.dpo.loss == "simpo" else 0.1,
+            "dpo.sft_weight": 1.0 if settings.dpo.loss == "orpo" else 0.0,
+            "eval.tokens": TUNING_VALIDATION_TOKENS,
+        }
+    )
+
+
+def grpo_defaults(settings: Settings, facts: DataFacts) -> Settings:
+    grpo, train = settings.grpo, settings.train
+    answers = _examples_per_step(facts.examples) * grpo.group_size
+    settings = fill_answer_length(settings).filled({"train.batch_size": answers})
+    rows_per_step = prompts_per_step(settings) / grpo.iterations
+    if train.tokens:  # A budget in tokens counts every answer, each time that it is trained on.
+        rows_per_step *= grpo.group_size * grpo.iterations
+    steps = _steps(settings, facts, rows_per_step, default_epochs=1)
+    return _with_reward_defaults(settings).filled(
+        {
+            "train.steps": steps if train.tokens or train.epochs else max(steps, MIN_GRPO_STEPS),
+            "grpo.clip_high": grpo.clip,
+            "eval.tokens": GRPO_VALIDATION_TOKENS,
+        }
+    )
+
+
+def fill_answer_length(settings: Settings) -> Settings:
+    """Fills in `grpo.max_new_tokens`, before the data is opened: prompts must leave room for it."""
+    seq_len = settings.train.seq_len
+    settings = settings.filled({"grpo.max_new_tokens": min(GRPO_ANSWER_TOKENS, seq_len // 2)})
+    if settings.grpo.max_new_tokens >= seq_len:
+        raise StokerError(
+            "grpo.max_new_tokens ({room:,}) leaves no room for a prompt in train.seq_len "
+            "({seq_len:,}), which holds both. Lower the one or raise the other.",
+            room=settings.grpo.max_new_tokens,
+            seq_len=seq_len,
+        )
+    return settings
+
+
+def prompts_per_step(settings: Settings) -> int:
+    """In GRPO `train.batch_size` counts answers, and is rounded up to whole groups."""
+    return math.ceil(settings.train.batch_size / settings.grpo.group_size)
+
+
+def _with_reward_defaults(settings: Settings) -> Settings:
+    return settings.filled(
+        {
+            # DPO's and GRPO's gradients are so small that a MoE's balancing loss would drown them.
+            "train.balance_weight": _if_moe(settings, 0.0),
+            "monitor.loss_near_zero": True,
+        }
+    )
+
+
+def _if_moe(settings: Settings, value: float) -> float | None:
+    return value if settings.model.experts else None
+
+
+def _examples_per_step(examples: int) -> int:
+    """A power of two near a quarter of the data set's square root, from 8 to 128."""
+    return min(max(2 ** int(math.log2(examples) / 2 - 2), 8), 128, examples)
+
+
+def _steps(
+    settings: Settings, facts: DataFacts, rows_per_step: float, default_epochs: float
+) -> int:
+    train = settings.train
+    epochs = train.tokens / facts.training_tokens if train.tokens else train.epochs
+    return math.ceil((epochs or default_epochs) * facts.examples / rows_per_step)
