@@ -1,0 +1,1 @@
+"""How many mechanically made faults the doctor finds, so that nobody chooses the faults."""
