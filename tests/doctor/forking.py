@@ -17,10 +17,10 @@ with contextlib.suppress(ImportError):
     import lightning  # noqa: F401
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer  # noqa: F401
 
-from stoker.doctor.observe import fast_forward, loops, session
+from stoker.doctor.observe import examination, loops
 
 # A number of steps, not of seconds, so that a busy machine sees the same.
-fast_forward.MAX_STEPS = int(os.environ["FAST_FORWARD_STEPS"])
+examination.MAX_STEPS = int(os.environ["FAST_FORWARD_STEPS"])
 
 
 def observe(script, flags, folder):
@@ -28,12 +28,12 @@ def observe(script, flags, folder):
     os.chdir(folder)
     os.setsid()
     sys.argv = [script, *flags]
-    watching = session.Session(folder, {"fast_forward": 600})
+    watching = examination.Examination(folder, {"fast_forward": 600})
     watching.sleep = lambda: os.killpg(0, 9)
     try:
         runpy.run_path(script, {"range": loops.Range}, "__main__")
     except Exception as error:
-        sys.last_value = error
+        sys.last_value, sys.last_traceback = error, error.__traceback__
         traceback.print_exc()
     watching.at_exit()
 

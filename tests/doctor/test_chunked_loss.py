@@ -47,10 +47,10 @@ def test_targets_and_weights_of_either_sign_are_recovered(seed, spread, scale):
     heads = [Head(torch.randn(300, 64, generator=chance), None, None), Head(weight, None, None)]
     head, fused = read_fused_loss(hidden.detach(), hidden.grad, heads, torch.zeros_like(targets))
     assert head.weight.equal(weight)
-    for reading in (fused, read_loss(logits, logits.grad)):
-        assert reading["targets"].equal(targets.where(weights != 0, -1))
-        assert reading["weights"].sign().equal(weights.sign().double())
-        assert reading["loss"] == pytest.approx(losses[weights != 0].mean().item(), abs=0.1)
+    for fit in (fused, read_loss(logits, logits.grad)):
+        assert fit.targets.equal(targets.where(weights != 0, -1))
+        assert fit.weights.sign().equal(weights.sign().double())
+        assert fit.reading.loss == pytest.approx(losses[weights != 0].mean().item(), abs=0.1)
 
 
 def test_a_loss_that_no_head_explains_is_not_read():

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from stoker.doctor.observe import gradient
 from stoker.doctor.observe.gradient import Head, read_fused_loss
+from stoker.doctor.observe.hooks import Hooks
 from stoker.doctor.observe.passes import PassWatcher
-from stoker.doctor.observe.patching import Patches
 from stoker.doctor.observe.steps import StepWatcher
 
 READING = {"cpu", "item", "tolist", "numpy", "nonzero", "equal", "__bool__", "__float__", "__int__"}
@@ -54,7 +54,7 @@ def test_reading_a_loss_waits_no_more_often_for_more_pieces(monkeypatch, fused):
                 _, found = read_fused_loss(hidden, of_hidden, [Head(weight, None, None)], targets)
             else:
                 found = gradient.read_loss(logits, of_logits)
-        assert found["targets"].equal(targets)
+        assert found.targets.equal(targets)
         counts.append(reads.count)
     assert counts[0] == counts[1] <= 16
 
@@ -62,15 +62,17 @@ def test_reading_a_loss_waits_no_more_often_for_more_pieces(monkeypatch, fused):
 def reads_of_a_step(layers):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    record = {"steps": [], "passes": [], "ranks": 1}
-    with Patches() as patches:
-        passes = PassWatcher(patches, record, pytest.fail)
+    hooks = Hooks()
+    with hooks.patches:
+        passes = PassWatcher(hooks, pytest.fail)
         passes.roots[model] = None
-        watcher = StepWatcher(patches, record, passes, dict, pytest.fail, pytest.fail)
+        watcher = StepWatcher(hooks, passes, dict, pytest.fail)
+        hooks.listeners += [passes, watcher]
         with Reads() as reads:
             torch.autograd.backward(model(torch.ones(4)).sum())
             optimizer.step()
-    assert sum("lost" in facts for facts in watcher.facts.values()) == 2 * layers
+    assert hooks.record.problems == []
+    assert sum(facts.lost is not None for facts in watcher.parameters.values()) == 2 * layers
     return reads.count
 
 

@@ -20,7 +20,9 @@ class Recurrent(nn.Module):
     def __init__(self, std):
         super().__init__()
         self.embedding, self.rnn = nn.Embedding(VOCAB, 32), nn.GRU(32, 32, batch_first=True)
-        self.mlp = nn.Sequential(nn.Linear(32, VOCAB), nn.Dropout(0.1), nn.Linear(VOCAB, 32))
+        self.mlp = nn.Sequential(
+            nn.Linear(32, VOCAB), nn.GELU(), nn.Dropout(0.1), nn.Linear(VOCAB, 32)
+        )
         self.norm = nn.LayerNorm(32)
         nn.init.normal_(self.embedding.weight, std=std)
 
@@ -91,9 +93,9 @@ def test_targets_are_recovered_from_the_gradient(seed, spread, confidence, smoot
     targets[::5] = -1
     loss = F.cross_entropy(logits, targets, ignore_index=-1, label_smoothing=smoothing)
     (loss + z_loss * logits[targets >= 0].logsumexp(1).square().mean()).backward()
-    reading = read_loss(logits, logits.grad)
-    assert (reading["targets"] == targets).float().mean() > 0.95
-    assert reading["damping"] < 0.1 and reading["misfit"] < 0.01
+    fit = read_loss(logits, logits.grad)
+    assert (fit.targets == targets).float().mean() > 0.95
+    assert fit.reading.damping < 0.1 and fit.reading.misfit < 0.01
 
 
 def test_a_second_head_that_predicts_two_ahead_is_no_wrong_shift():

@@ -232,11 +232,10 @@ def examine_unharmed(stoker, *parts):
         ),
         pytest.param("os.system('touch done')", "of a program", marks=pytest.mark.slow),
         pytest.param(
-            "torch.save(model.state_dict(), 'out/last.pt')",
-            "the first save",
+            "raise ValueError('odd')",
+            "may come from the doctor's stand-in for the model: ValueError: odd (train.py:",
             marks=pytest.mark.slow,
         ),
-        pytest.param("raise ValueError", "may come from the doctor", marks=pytest.mark.slow),
     ],
 )
 def test_the_fast_forward_ends_before_anything_leaves_the_script(stoker, action, ending):
@@ -249,11 +248,17 @@ def test_the_fast_forward_ends_before_anything_leaves_the_script(stoker, action,
                 loss_of(model, batch).backward()
                 optimizer.step()
                 optimizer.zero_grad()
+                if step == 19:
+                    with torch.no_grad():
+                        loss_of(model, torch.randint(64, (4, 17)))
+                    torch.save(model.state_dict(), "out/last.pt")
                 if step == 49:
                     {action}
         """
         script, before = write(MODEL, loop), snapshot()
-        printed = stoker("doctor", "--fast_forward", 200, script).out
+        printed = " ".join(stoker("doctor", "--fast_forward", 200, script).out.split())
+        assert "4 rows seen, the first after step 20" in printed
+        assert "First save: after step 20, with 3 of the 3 tensors" in printed
         assert "Fast-forwarded to step 50, until" in printed and ending in printed
         assert snapshot() == before
         with server.accept()[0] as first:

@@ -60,6 +60,25 @@ def test_a_fix_wins(prove, name, code):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "code", "advice"),
+    [
+        ("initial_loss_two_tables", "initial-loss", ["embedding.weight, positions.weight small"]),
+        ("initial_loss_tied_sinusoid", "initial-loss", ["embedding.weight small", "sqrt(width)"]),
+        ("initial_loss_large_layers", "initial-loss", ["blocks.0.up.weight, blocks.1.up.weight"]),
+        ("position_table_complex", "position-table", ["Keep this table in fp32"]),
+        ("untrained_plain_list", "untrained-parameters", ["nn.ModuleList"]),
+    ],
+)
+def test_a_fix_does_no_harm(prove, name, code, advice):
+    """With the test above, this covers each kind of fix that `--prove` can apply."""
+    proof, findings, printed = prove(SCRIPTS / f"faulty/{name}.py", steps=100, fast_forward=0)
+    assert all(words in findings[code]["fix"] for words in advice), printed
+    assert proof["mends"] == [code], printed
+    assert proof["mended"] < proof["as_is"] + 0.01, printed
+
+
+@pytest.mark.slow
 def test_the_script_as_it_is_matches_plain_pytorch(prove, tmp_path, monkeypatch):
     (script := tmp_path / "train.py").write_text("import kit\nkit.train(kit.GPT())")
     proof, findings, printed = prove(script, steps=30)
@@ -81,21 +100,20 @@ def test_the_script_as_it_is_matches_plain_pytorch(prove, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("cause", "line"),
-    [
-        ("loop", "m = kit.GPT(); kit.train(m, data, optimizer=kit.adamw(m, eps=0.1))"),
-        (
-            "model",
-            "m = kit.GPT(); m.head.register_forward_hook(lambda _, x, y: y / 300); kit.train(m, "
-            "data)",
-        ),
-    ],
-)
-def test_a_script_far_behind_the_reference_is_told_where_to_look(prove, tmp_path, cause, line):
-    (script := tmp_path / "train.py").write_text(f"import kit\ndata = kit.loader(batch=8)\n{line}")
-    _, findings, printed = prove(script)
-    assert findings["behind-reference"]["evidence"]["cause"] == cause, printed
+@pytest.mark.parametrize("part", ["initialisation", "optimizer", "loss", "data", "model"])
+def test_a_fault_that_no_rule_knows_is_traced_to_its_part(prove, part):
+    _, findings, printed = prove(SCRIPTS.with_name("behind.py"), part, fast_forward=60)
+    assert [code for code, f in findings.items() if f["severity"] != "note"] == [
+        "behind-reference"
+    ], printed
+    assert findings["behind-reference"]["evidence"]["part"] == part, printed
+    assert Path(findings["behind-reference"]["where"]["file"]).name in ("behind.py", "kit.py")
+
+
+@pytest.mark.slow
+def test_a_sound_script_is_not_behind(prove):
+    proof, findings, printed = prove(SCRIPTS.with_name("behind.py"), "nothing", fast_forward=60)
+    assert findings == {} and proof["reference"] is not None, printed
 
 
 @pytest.mark.slow

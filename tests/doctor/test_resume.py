@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from stoker.doctor.findings import Diagnosis
+from stoker.doctor.observe.record import Record, Step
 
 HERE = Path(__file__).parent
 STYLES = ["by_hand", "with_lightning", "with_trainer", "with_accelerate"]
@@ -44,7 +45,7 @@ def examine(stoker, tmp_path, monkeypatch):
 )
 def test_what_is_lost_is_named_and_nothing_else(examine, monkeypatch, style, lost):
     if (style, lost) == QUICK:  # The examination before the two launches is a third of the time.
-        record = {"steps": [{}], "ranks": 1}
+        record = Record(steps=[Step([], [], None, {})])
         monkeypatch.setattr("stoker.doctor.live.examine", lambda *_: (Diagnosis(), record))
     found, printed = examine("--resume", "--fast_forward", 0, HERE / f"resuming/{style}.py", lost)
     assert found == ([] if lost == "nothing" else [lost]), printed

@@ -21,8 +21,9 @@ import json, os, sys, time
 
 def record(finished, rank=0, steps=3):
     path = f"{os.environ['STOKER_DOCTOR_DIR']}/record-{os.getpid()}.json"
+    step = {"backwards": [], "clips": [], "ticks": None, "seconds": {}}
     with open(f"{path}.partial", "w") as file:
-        json.dump({"finished": finished, "rank": rank, "steps": [{}] * steps}, file)
+        json.dump({"finished": finished, "rank": rank, "steps": [step] * steps}, file)
     os.rename(f"{path}.partial", path)
 """
 # The lock is shared by the script and a daemon, and is free only when both are dead.
@@ -49,7 +50,7 @@ def judged(tmp_path, monkeypatch):
         records.append(record)
         message = Message("[red]") + Message("the targets are shifted")
         finding = Finding("label-shift", "error", message, Message("Shift."))
-        return Diagnosis([finding] * (len(record["steps"]) == 2), ["label-shift"])
+        return Diagnosis([finding] * (len(record.steps) == 2), ["label-shift"])
 
     monkeypatch.setattr("stoker.doctor.rules.live.judge", judge)
     return records
@@ -149,7 +150,7 @@ def test_the_lowest_rank_speaks_for_the_run(stoker, judged):
         time.sleep(600)
     """)
     stoker("doctor", script)
-    assert [record["rank"] for record in judged] == [0]
+    assert [record.rank for record in judged] == [0]
 
 
 def test_another_environment_keeps_its_sitecustomize_and_sees_nothing_of_ours(stoker, monkeypatch):

@@ -20,6 +20,7 @@ STYLES = {
     "warning": "bold yellow",
     "note": "bold cyan",
     "fix": "green",
+    "code": "cyan",
     "aside": "dim",
 }
 FINDINGS_FILE = TextOutput(Message("the findings of an earlier examination"))
@@ -128,7 +129,8 @@ def run(arguments: Namespace) -> int:
         FINDINGS_FILE.write(arguments.json, report)
     for role, text in diagnosis.lines(arguments.lang):
         for line in console.printable(text).split("\n"):
-            console.say(_wrapped(line) if console.stdout.is_terminal else line, STYLES.get(role))
+            is_wrapped = console.stdout.is_terminal and role != "code"
+            console.say(_wrapped(line) if is_wrapped else line, STYLES.get(role))
     if diagnosis.errors:
         return 1
     return 0 if diagnosis.checked else 2
@@ -177,11 +179,11 @@ def _examine_script(arguments: Namespace) -> Diagnosis:
         arguments.target, arguments.script_args, arguments.python, arguments.timeout
     )
     diagnosis, record = examine(script, arguments.fast_forward)
-    if arguments.resume and record.get("steps"):
+    if arguments.resume and record and record.steps:
         from stoker.doctor.experiments.resume import try_resuming
 
-        try_resuming(script, more_args, record["ranks"], diagnosis)
-    if arguments.prove and record.get("steps"):
+        try_resuming(script, more_args, record, diagnosis)
+    if arguments.prove and record and record.steps:
         from stoker.doctor.experiments.prove import prove
         from stoker.trainer.reference import train_reference
 

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker.doctor.findings import Diagnosis
+from stoker.doctor.observe.hooks import Hooks
 from stoker.doctor.observe.observer import Observer
+from stoker.doctor.observe.record import Plan
 from stoker.doctor.rules.live import judge
 
 
@@ -36,26 +38,29 @@ def diagnose(
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
 
     def finish() -> None:
-        if not observer.record["finished"]:
+        if not hooks.record.finished:
+            hooks.record.finished = True
             observer.finish(with_peers=False, may_restart_data=False)
-            observer.record["finished"] = True
+            observer.finish_the_rest(is_over=False)
 
     def stop() -> None:
         finish()
         raise _SeenEnough
 
     with _restoring(model, optimizers, scheduler), torch.compiler.set_stance("force_eager"):
-        observer = Observer(on_progress=lambda: None, on_enough=stop)
+        hooks = Hooks()
+        observer = Observer(hooks, on_progress=lambda: None, on_enough=stop)
         if scheduler is not None:
-            observer.steps.schedules.add(scheduler)
+            observer.steps.schedules.places[scheduler] = None
         if steps is not None:
-            observer.record["plan"] = {"steps": steps}
-        try:
-            with contextlib.suppress(_SeenEnough):
-                train()
-        finally:
-            finish()
-    return judge(observer.record)
+            hooks.record.plan = Plan(steps)
+        with hooks.patches:
+            try:
+                with contextlib.suppress(_SeenEnough):
+                    train()
+            finally:
+                finish()
+    return judge(hooks.record)
 
 
 @contextlib.contextmanager

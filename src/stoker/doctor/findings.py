@@ -1,16 +1,20 @@
 """What the doctor says, and how a set of checks becomes a diagnosis."""
 
+import linecache
 import math
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from stoker.doctor.observe.places import Place
 from stoker.i18n import Message
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 Evidence = TypeVar("Evidence")
 JSON_VERSION = 1
+MAX_SOURCE_CHARACTERS = 160
 
 
 @dataclass
@@ -20,6 +24,7 @@ class Finding:
     message: Message  # what was measured, what it should be, and why it matters
     fix: Message
     evidence: dict[str, Any] = field(default_factory=dict)
+    where: Place | None = None  # in the user's own code
 
 
 class Skipped(Exception):
@@ -139,19 +144,21 @@ class Diagnosis:
         )
 
     def lines(self, lang: str = "en") -> list[tuple[str, str]]:
-        """Returns each line with its style: a severity, or verdict, text, fix or aside."""
+        """Returns each line with its style: a severity, or verdict, text, code, fix or aside."""
         lines = [("verdict", self.verdict().in_language(lang))]
-        lines += [("aside", text.in_language(lang)) for text in self.context]
+        lines += [("text", text.in_language(lang)) for text in self.context]
         for finding in self.findings:
             label = SEVERITY_LABELS[finding.severity].in_language(lang)
             fix = Message("Fix: ").in_language(lang) + finding.fix.in_language(lang)
-            lines += [("text", ""), (finding.severity, f"{label}: {finding.code}")]
+            lines += [("text", ""), (finding.severity, _labelled(label, finding.code, lang))]
+            if finding.where is not None:
+                lines.append(("code", f"  {_source_line(finding.where)}"))
             lines += [("text", f"  {finding.message.in_language(lang)}"), ("fix", f"  {fix}")]
         if self.skipped:
             lines += [("text", ""), ("aside", Message("Not checked:").in_language(lang))]
         for reason in dict.fromkeys(self.skipped.values()):
             codes = ", ".join(code for code, why in self.skipped.items() if why == reason)
-            lines.append(("aside", f"  {codes}: {reason.in_language(lang)}"))
+            lines.append(("aside", "  " + _labelled(codes, reason, lang)))
         if self.closing:
             lines += [("text", ""), *(("text", line.in_language(lang)) for line in self.closing)]
         return lines
@@ -167,6 +174,7 @@ class Diagnosis:
                 "message": finding.message.in_language(lang),
                 "evidence": _finite(finding.evidence),
                 "fix": finding.fix.in_language(lang),
+                "where": finding.where and finding.where._asdict(),
             }
             for finding in self.findings
         ]
@@ -179,6 +187,15 @@ class Diagnosis:
             "task": self.task,
             **({} if self.proof is None else {"proof": _finite(self.proof)}),
         }
+
+
+def _labelled(label: str, text: str, lang: str) -> str:
+    return Message("{label}: {text}", label=label, text=text).in_language(lang)
+
+
+def _source_line(place: Place) -> str:
+    file = place.file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    return f"{file}:{place.line}: {linecache.getline(*place).strip()[:MAX_SOURCE_CHARACTERS]}"
 
 
 def _finite(value: Any) -> Any:

@@ -1,17 +1,19 @@
 """Examining a script: run it for a few steps, stop it, and judge what was observed."""
 
+import re
 import signal
 import tempfile
-from typing import Any
 
 from stoker.doctor.findings import Diagnosis, Finding
+from stoker.doctor.observe.places import Place, is_users
+from stoker.doctor.observe.record import Record
 from stoker.doctor.sandbox import scratch
 from stoker.doctor.sandbox.child import Outcome
 from stoker.doctor.sandbox.script import Script
 from stoker.i18n import Message
 
 
-def examine(script: Script, fast_forward: float) -> tuple[Diagnosis, dict[str, Any]]:
+def examine(script: Script, fast_forward: float) -> tuple[Diagnosis, Record | None]:
     """Returns the diagnosis and the observer's record. Under a launcher, only rank 0 diagnoses."""
     outcome = script.watched({"fast_forward": fast_forward})
     diagnosis = Diagnosis() if scratch.launched_rank() else _diagnose(outcome, script)
@@ -20,7 +22,7 @@ def examine(script: Script, fast_forward: float) -> tuple[Diagnosis, dict[str, A
 
 def _diagnose(outcome: Outcome, script: Script) -> Diagnosis:
     diagnosis = Diagnosis()
-    steps = len(outcome.record.get("steps", ()))
+    steps = len(outcome.record.steps) if outcome.record else 0
     if outcome.record:
         from stoker.doctor.rules.live import judge
 
@@ -110,4 +112,6 @@ def _crash(outcome: Outcome, steps: int, has_stops: bool) -> Finding:
         error=error or _describe_status(outcome.status),
     )
     evidence = {"status": outcome.status, "steps": steps, "output": outcome.tail}
-    return Finding("crash", "error", message, fix, evidence)
+    frames = re.findall(r'File "(.+)", line (\d+)', outcome.tail)
+    places = [Place(file, int(line)) for file, line in frames if is_users(file)]
+    return Finding("crash", "error", message, fix, evidence, places[-1] if places else None)

@@ -16,7 +16,8 @@ from stoker.data.run_data import DataFacts
 from stoker.device import choose_compute, restoring_random_state
 from stoker.distributed.parallelism import Parallelism
 from stoker.distributed.world import join_world
-from stoker.doctor.experiments.twins import TWIN_NAMES, Reference, Twin
+from stoker.doctor.experiments.twins import TWIN_NAMES, Reference
+from stoker.doctor.observe.record import Twin
 from stoker.kernels.attention import Documents
 from stoker.models.native.presets import complete_model
 from stoker.objectives.pretrain import Pretraining
@@ -89,7 +90,7 @@ def _draft(recording: Reference) -> Settings:
 
 def train_reference(recording: Reference) -> Twin:
     recording.training = [step for step in recording.training if step]
-    draft, twin = _draft(recording), Twin([], {})
+    draft, twin = _draft(recording), Twin()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         world = stack.enter_context(join_world(draft.parallel))

@@ -9,6 +9,7 @@ import functools
 import math
 import random
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -132,23 +133,28 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, 4 * width, False), nn.Linear(4 * width, width, False)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x, allowed, rotate=None):
+    def mix(self, q, k, v, allowed):
+        return F.scaled_dot_product_attention(q, k, v, allowed)
+
+    def attend(self, x, allowed, rotate=None):
         heads = self.qkv(self.before_attention(x)).unflatten(-1, (3 * HEADS, -1))
         q, k, v = heads.transpose(1, 2).chunk(3, dim=1)
         if rotate:
             q, k = rotate(q), rotate(k)
-        mixed = F.scaled_dot_product_attention(q, k, v, allowed[:, None])
-        x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        return self.out(self.mix(q, k, v, allowed[:, None]).transpose(1, 2).flatten(2))
+
+    def forward(self, x, allowed, rotate=None):
+        x = x + self.dropout(self.attend(x, allowed, rotate))
         return x + self.dropout(self.down(F.gelu(self.up(self.before_mlp(x)))))
 
 
 class GPT(nn.Module):
     """Two layers with learned positions. Override `allowed`, `embed` or `transform`."""
 
-    def __init__(self, vocab=VOCAB, width=WIDTH, length=LENGTH, dropout=0.0):
+    def __init__(self, vocab=VOCAB, width=WIDTH, length=LENGTH, dropout=0.0, block=Block):
         super().__init__()
         self.embedding, self.positions = nn.Embedding(vocab, width), nn.Embedding(length, width)
-        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(2))
+        self.blocks = nn.ModuleList(block(width, dropout) for _ in range(2))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab, False)
         for weight in self.parameters():
             if weight.ndim == 2:
@@ -212,6 +218,48 @@ def pretrained():
     return model
 
 
+class LoRA(nn.Module):
+    def __init__(self, base, rank=4):
+        super().__init__()
+        self.base = base
+        self.lora_a = nn.Linear(base.in_features, rank, bias=False)
+        self.lora_b = nn.Linear(rank, base.out_features, bias=False)
+        nn.init.zeros_(self.lora_b.weight)
+
+    def forward(self, x):
+        return self.base(x) + self.lora_b(self.lora_a(x))
+
+
+def with_adapters(model):
+    for block in model.requires_grad_(False).blocks:
+        block.qkv = LoRA(block.qkv)
+    return model
+
+
+class Threaded(nn.DataParallel):
+    """What nn.DataParallel does on two GPUs: a replica for each half of the batch, in a thread."""
+
+    def forward(self, **batch):
+        has_gradient = torch.is_grad_enabled()
+
+        def call(half):
+            with torch.set_grad_enabled(has_gradient):
+                return _replica(self.module)(
+                    **{k: v.tensor_split(2)[half] for k, v in batch.items()}
+                )
+
+        with ThreadPoolExecutor(2) as threads:
+            return torch.cat(list(threads.map(call, (0, 1))))
+
+
+def _replica(module):
+    replica = module._replicate_for_data_parallel()
+    replica._modules = {name: _replica(child) for name, child in module._modules.items()}
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else weight.view_as(weight))
+    return replica
+
+
 def llama(**config):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -266,6 +314,16 @@ def train(model, data=None, loss=loss, optimizer=None, schedule=None, steps=STEP
         update(model, optimizer, schedule)
         if step % 50 == 0:
             print(f"step {step} loss {value.item():.3f}", flush=True)
+
+
+def steps(model, data=None, count=STEPS):
+    """The same loop, which yields each step's number after taking it."""
+    optimizer = adamw(model)
+    schedule = cosine(optimizer, count, min(WARMUP, count // 4))
+    for step, batch in enumerate(take(loader() if data is None else data, count), 1):
+        loss(model, batch).backward()
+        update(model, optimizer, schedule)
+        yield step
 
 
 def fit(model, data=None, loss=loss, lr=RATE, interval="step", validation=None, **options):

@@ -9,23 +9,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker import console
-from stoker.doctor.experiments import twins
-from stoker.doctor.experiments.twins import Comparison, Reference, Twin
+from stoker.doctor.experiments import swaps, twins
+from stoker.doctor.experiments.twins import Comparison, Reference
 from stoker.doctor.findings import Diagnosis, Finding, Skipped
+from stoker.doctor.observe.record import Record, Twin
 from stoker.doctor.rules.live.run import Run
 from stoker.doctor.sandbox.script import Script
 from stoker.i18n import Message, tr
 
 # After any of these the loss is not that of predicting the next token, and compares with no other.
 NOT_COMPARABLE = {"label-shift", "causal-leak", "visible-targets", "token-range"}
-STEPS_TO_JUDGE = 200  # Before that, the reference's Muon is far ahead of any sound AdamW run.
 # The `update_ratio` of a healthy run at width 64: one step's change in the median matrix.
 TYPICAL_RATIO, TYPICAL_RATIO_PRETRAINED = 0.05, 0.02
 
 
 def prove(
     script: Script,
-    record: dict[str, Any],
+    record: Record,
     diagnosis: Diagnosis,
     steps: int | None,
     train_reference: Callable[[Reference], Twin],
@@ -35,8 +35,8 @@ def prove(
         _prove(script, Run(record), diagnosis, steps, train_reference)
     except Skipped as skipped:
         diagnosis.closing.append(Message("No proof: {why}.", why=skipped.reason))
-        losses = dict.fromkeys(("as_is", "mended", "reference"))
-        diagnosis.proof = {**losses, "mends": [], "steps": 0}
+        unknown = dict.fromkeys(("as_is", "mended", "reference", "noise"))
+        diagnosis.proof = {**unknown, "mends": [], "not_mended": [], "steps": 0}
 
 
 def _prove(
@@ -76,21 +76,11 @@ def _prove(
         trained["reference"] = train_reference(launcher.reference())
 
     comparison = Comparison(trained)
-    is_explained = any(finding.severity != "note" for finding in diagnosis.findings)
-    if has_reference and not is_explained and _is_far_behind(run, comparison, trained["as_is"]):
-        plain = launcher.train("plain_loop", plain_loop(run, length.steps))
-        comparison = Comparison(trained | {"plain_loop": plain})
-        diagnosis.add([twins.behind_reference(comparison)], "behind-reference")
     fixed = fixes.codes if "mended" in trained else []
     diagnosis.proof = twins.as_json(comparison, length.steps, fixed, fixes.unfixed)
     diagnosis.closing += [*twins.lines(comparison, length.steps, fixed, fixes.unfixed), *notes]
-
-
-def _is_far_behind(run: Run, comparison: Comparison, as_is: Twin) -> bool:
-    """A script that spends the twins' steps warming up is behind by design."""
-    peak_lr = max((param.get("rate", 0) for param in run.record["parameters"]), default=0)
-    is_warming_up = math.fsum(as_is.lrs) < 0.4 * peak_lr * len(as_is.lrs)
-    return comparison.is_far_behind() and not is_warming_up and len(as_is.curve) >= STEPS_TO_JUDGE
+    if from_scratch and all(finding.severity == "note" for finding in diagnosis.findings):
+        swaps.find_the_part(launcher, trained, diagnosis, train_reference)
 
 
 @dataclass
@@ -115,10 +105,16 @@ def choose(run: Run, findings: list[Finding], steps: int) -> Fixes:
 
 def _fix_for(run: Run, finding: Finding, steps: int) -> dict[str, Any]:
     code, evidence = finding.code, finding.evidence
-    peak_lr = max((abs(param.get("rate", 0)) for param in run.record["parameters"]), default=0)
-    if code == "initial-loss" and evidence.get("scale", 0) > 0.05:
-        return {"initialise": evidence["tensor"]}
-    if code == "lost-updates":
+    peak_lr = max((abs(param.lr) for param in run.parameters), default=0)
+    if code == "initial-loss" and "embedding_scale" in evidence:
+        size = next(param.size for param in run.parameters if param.name == evidence["tensor"])
+        return {
+            "initialise": evidence["tensors"],
+            "embedding_scale": [size, evidence["embedding_scale"]],
+        }
+    if code == "initial-loss" and "tensors" in evidence:
+        return {"initialise": evidence["tensors"]}
+    if code == "lost-updates" and "tensors" in evidence:
         return {"fp32_weights": True, "tables": True}
     if code == "position-table" and "from" in evidence:  # A cast damaged the table.
         return {"tables": True}
@@ -132,27 +128,13 @@ def _fix_for(run: Run, finding: Finding, steps: int) -> dict[str, Any]:
         return _schedule(run, peak_lr, steps)
     if code == "learning-rate" and "update_ratio" in evidence:
         if evidence["lowest"] < 0 or not evidence["update_ratio"]:
-            return _schedule(run, peak_lr or _plain_lr(run), steps)
+            return _schedule(run, peak_lr or twins.plain_lr(run), steps)
         typical = TYPICAL_RATIO_PRETRAINED if run.is_pretrained else TYPICAL_RATIO
-        typical /= math.sqrt(max(run.record.get("width", 64) / 64, 1))
+        typical /= math.sqrt(max(run.width / 64, 1))
         if 0 < (factor := typical / evidence["update_ratio"]) < math.inf:
             return {"lr_factor": factor}
     return {}
 
 
-def _plain_lr(run: Run) -> float:
-    return 5e-5 if run.is_pretrained else min(0.4 / run.record.get("width", 400), 4e-3)
-
-
 def _schedule(run: Run, peak_lr: float, steps: int) -> dict[str, Any]:
-    """Returns [peak, warm-up, total] over the real run's length.
-
-    A schedule that decayed within the twin's few steps would give the fixed twin an unfair gain.
-    """
-    return {"schedule": [peak_lr, max(steps // 15, 1), max(run.planned_steps or 10 * steps, steps)]}
-
-
-def plain_loop(run: Run, steps: int) -> dict[str, Any]:
-    """Returns the fixes that replace the script's optimizer and schedule with a plain AdamW."""
-    schedule = [_plain_lr(run), max(steps // 15, 1), steps]
-    return {"plain_loop": True, "zero_gradients": True, "schedule": schedule}
+    return {"schedule": twins.sound_schedule(run, peak_lr, steps)}

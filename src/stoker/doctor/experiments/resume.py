@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from stoker.doctor.findings import Diagnosis, Finding, Severity, Skipped
+from stoker.doctor.observe.record import Launch, Record
 from stoker.doctor.rules.live.resume import FIXES, lost, resume
 from stoker.doctor.rules.live.run import Run, first_names
 from stoker.doctor.sandbox import scratch
@@ -13,18 +13,15 @@ from stoker.doctor.sandbox.script import Script
 from stoker.i18n import Message
 
 LR_TOLERANCE = 0.02
-# What observe/restart.py reports. "first" and "saved" sample each optimizer's weights and moments,
-# before its first step and at the save. "rates" and "batches" are of the steps after the save.
-Launch = dict[str, Any]
 
 
 def try_resuming(
-    script: Script, more_args: Sequence[str], ranks: int, diagnosis: Diagnosis
+    script: Script, more_args: Sequence[str], record: Record, diagnosis: Diagnosis
 ) -> None:
     """Launches the script twice, and adds what the second launch has lost to `diagnosis`."""
     diagnosis.skipped.pop("resume", None)
     try:
-        if ranks > 1:
+        if record.ranks > 1:
             raise Skipped("--resume needs a run of one process")
         findings, summary = _launch_twice(script, more_args)
     except Skipped as skipped:
@@ -32,6 +29,8 @@ def try_resuming(
             diagnosis.skipped["resume"] = skipped.reason
             diagnosis.gaps.append("resume")
         return
+    for finding in findings:
+        finding.where = finding.where or record.places.first_of("save", "step")
     diagnosis.add(findings, "resume")
     diagnosis.closing += summary
 
@@ -39,51 +38,54 @@ def try_resuming(
 def _launch_twice(script: Script, more_args: Sequence[str]) -> tuple[list[Finding], list[Message]]:
     shared = scratch.create()
     with scratch.held(shared):  # The second launch sees what the first one wrote.
-        first = script.watched({"experiment": "up_to_the_save"}, (), shared).record.get("result")
-        if first is None or (first["ended"] != "exit" and "saved" not in first):
+        before = script.watched({"experiment": "up_to_the_save"}, (), shared).record or Record()
+        first = before.launch if before.finished else None
+        if first is None or (before.ended != "exit" and not first.saved):
             raise Skipped(
                 "the script's first save was not reached: raise --timeout, or make it save sooner"
             )
-        if "saved" not in first:
-            return [_never_saves(first)], []
+        if not first.saved:
+            return [_never_saves(before.steps_taken)], []
         outcome = script.watched({"experiment": "from_the_save"}, more_args, shared)
-        second = outcome.record.get("result")
-        if outcome.ending == "crash" or (second and second["ended"] == "error"):
+        after = outcome.record or Record()
+        if outcome.ending == "crash" or after.ended == "error":
             return [_crashes(outcome)], []
-        if not second or not second["first"]:
+        if not after.launch or not after.launch.first:
             raise Skipped(
                 "launched again, the script took no step; if it had finished, ask for more steps "
                 "in --resume-args"
             )
-        findings = list(compare(first, second))
-        if first.get("loads_midway"):
+        findings = list(compare(first, after.launch, after.mismatched_keys))
+        if first.loads_midway:
             # A script that reloads its save mid-run loses the same state in both launches, so
             # comparing them shows nothing. Check its counters in a third launch.
             record = script.watched({}, more_args, shared).record
             findings += Diagnosis.of({"resume": resume}, Run(record)).findings if record else []
+    for finding in findings:
+        finding.where = finding.where or after.places.load
     return findings, [_summary(first, findings)]
 
 
 def _summary(first: Launch, findings: list[Finding]) -> Message:
     parts = Message("weights, optimizer state")
-    if first["scale"]:
+    if first.loss_scale:
         parts = Message("{parts}, loss scale", parts=parts)
-    if first["rates"]:
+    if first.lrs:
         parts = Message("{parts}, learning rate", parts=parts)
-    if first["batches"]:
+    if first.batches:
         parts = Message("{parts}, batches", parts=parts)
     return Message(
         "Launched again from the checkpoint of step {step:,}. Compared {parts}: {result}.",
-        step=first["saved_at"],
+        step=first.saved_at,
         parts=parts,
         result=Message("see above") if findings else Message("all the same"),
     )
 
 
-def _never_saves(first: Launch) -> Finding:
+def _never_saves(steps: int) -> Finding:
     message = Message(
         "The script ran all its {steps:,} steps and never saved, so an interrupted run is lost.",
-        steps=first["steps"],
+        steps=steps,
     )
     fix = Message(
         "Every so many steps, save the state_dict() of the model, the optimizer, the scheduler "
@@ -106,9 +108,9 @@ def _distance(first: list[float], second: list[float]) -> float:
 def _lost_weights(first: Launch, second: Launch) -> tuple[list[str], int]:
     """Names the tensors that lost much of their training, and counts those that had trained."""
     names, trained_count = [], 0
-    states = zip(first["first"], first["saved"], second["first"], first["names"], strict=False)
+    states = zip(first.first, first.saved, second.first, first.names, strict=False)
     for start, saved, resumed, param_names in states:
-        tensors = zip(start["weights"], saved["weights"], resumed["weights"], strict=False)
+        tensors = zip(start.weights, saved.weights, resumed.weights, strict=False)
         for at, (before, kept, after) in enumerate(tensors):
             if learned := _distance(before, kept):
                 trained_count += 1
@@ -121,18 +123,18 @@ def _lost_moments(first: Launch, second: Launch) -> float:
     """Returns the fraction of the optimizer's moment tensors that differ after the resume."""
     changed = [
         _distance(values, after.get(key, [])) > 0.02 * math.hypot(*values)
-        for saved, resumed in zip(first["saved"], second["first"], strict=False)
-        for kept, after in zip(saved["moments"], resumed["moments"], strict=False)
+        for saved, resumed in zip(first.saved, second.first, strict=False)
+        for kept, after in zip(saved.moments, resumed.moments, strict=False)
         for key, values in kept.items()
         if any(values)
     ]
     return sum(changed) / max(len(changed), 1)
 
 
-def compare(first: Launch, second: Launch) -> Iterator[Finding]:
-    step = first["saved_at"]
+def compare(first: Launch, second: Launch, keys: list[str]) -> Iterator[Finding]:
+    step = first.saved_at
     names, trained_count = _lost_weights(first, second)
-    if len(names) > trained_count / 2 and second["loads"] <= first["loads"]:
+    if len(names) > trained_count / 2 and second.loads <= first.loads:
         message = Message(
             "The script saved at step {step:,}. Launched again, it loads nothing of that and "
             "starts afresh.",
@@ -147,7 +149,7 @@ def compare(first: Launch, second: Launch) -> Iterator[Finding]:
         return
     if names:
         hint = Message("")
-        if keys := second.get("keys"):
+        if keys:
             hint = Message(
                 " The file has {unexpected}, and the model wants {missing}.",
                 unexpected=keys[1],
@@ -169,7 +171,7 @@ def compare(first: Launch, second: Launch) -> Iterator[Finding]:
             fraction=fraction,
         )
         yield lost("moments", "warning", message, share=fraction)
-    for expected, actual in zip(first["rates"], second["rates"], strict=False):
+    for expected, actual in zip(first.lrs, second.lrs, strict=False):
         if abs(expected - actual) > LR_TOLERANCE * max(expected, actual):
             message = Message(
                 "After step {step:,} the uninterrupted run has a learning rate of {expected:.3g}, "
@@ -182,17 +184,17 @@ def compare(first: Launch, second: Launch) -> Iterator[Finding]:
             severity: Severity = "error" if is_far else "warning"
             yield lost("schedule", severity, message, rates=[expected, actual])
             break
-    if first["scale"] and (scale := second.get("next_scale")) and scale != first["scale"]:
+    if first.loss_scale and (scale := second.loss_scale) and scale != first.loss_scale:
         message = Message(
             "The loss scale is back at its initial value after the resume. Steps are skipped, or "
             "gradients underflow, until it has found its level again."
         )
-        yield lost("loss scale", "warning", message, scales=[first["scale"], scale])
+        yield lost("loss scale", "warning", message, scales=[first.loss_scale, scale])
     yield from _data_order(first, second)
 
 
 def _data_order(first: Launch, second: Launch) -> Iterator[Finding]:
-    expected, actual, earlier = first["batches"], second["batches"], first["earlier_batches"]
+    expected, actual, earlier = first.batches, second.batches, first.earlier_batches
     if all(a == b for a, b in zip(expected, actual, strict=False)):
         return
     if actual[0] in earlier:

@@ -6,16 +6,17 @@ held-out batches, and words the result. "Mended" is the twin with the findings f
 """
 
 import math
+import random
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 
 from stoker import console
-from stoker.doctor.findings import Finding, Skipped, sentences
-from stoker.doctor.observe.reporting import BATCHES_FILE
+from stoker.doctor.findings import Skipped, sentences
+from stoker.doctor.observe.record import BATCHES_FILE, Record, Twin
 from stoker.doctor.rules.live.run import Run
 from stoker.doctor.sandbox.child import watch
 from stoker.doctor.sandbox.script import Script
@@ -30,21 +31,14 @@ TWIN_NAMES = {
     "as_is": Message("as it is"),
     "mended": Message("with fixes"),
     "other_seed": Message("other seed"),
-    "plain_loop": Message("plain loop"),
     "reference": Message("reference"),
+    "initialisation": Message("other initialisation"),
+    "optimizer": Message("other optimizer"),
+    "loss": Message("other loss"),
+    "data": Message("reference, shuffled"),
 }
 
 COLUMN_WIDTH = 12
-# "Far behind" is both 40% and 0.5 nats above the reference's loss. That leaves room for a sound
-# AdamW script, which may be 25% above it, since Stoker's recipe is tuned for short runs.
-FAR_BEHIND_FRACTION, FAR_BEHIND_NATS = 0.4, 0.5
-
-
-@dataclass
-class Twin:
-    curve: list[float | None]  # each step's training loss
-    held_out: dict[str, float]  # each held-out batch's loss, keyed by a hash of its tokens
-    lrs: list[float] = field(default_factory=list)  # each step's learning rate
 
 
 @dataclass
@@ -69,18 +63,18 @@ class TwinLength:
 
 
 def plan_length(run: Run, requested: int | None) -> TwinLength:
-    if run.record["ranks"] > 1:
+    if run.record.ranks > 1:
         raise Skipped("it needs a run of one process")
     if run.task == "policy":
         raise Skipped("a policy's loss does not measure it")
-    if len(run.steps) < 2 or "parameters" not in run.record:
+    if len(run.steps) < 2 or not run.parameters:
         raise Skipped("the script does not get through its first steps")
     # Held-out batches must come from the first epoch: later ones have been trained on.
-    batches = (run.record.get("loader") or {}).get("length")
-    epoch_steps = batches and batches // max(len(run.steps[-1]["backwards"]), 1)
+    batches = run.record.loader.length if run.record.loader else None
+    epoch_steps = batches and batches // max(len(run.steps[-1].backwards), 1)
     available = min(filter(None, (run.planned_steps, epoch_steps, 10**9)))
     held_out_steps = max(min(HELD_OUT_STEPS, available // 5), 2)
-    step_seconds = run.record["step_seconds"]
+    step_seconds = run.record.step_seconds
     target_steps = requested or min(DEFAULT_STEPS, max(round(DEFAULT_SECONDS / step_seconds), 50))
     steps, note = min(target_steps, available - held_out_steps), None
     if steps < min(MIN_STEPS, target_steps):
@@ -94,8 +88,20 @@ def plan_length(run: Run, requested: int | None) -> TwinLength:
             steps=steps,
             asked=requested,
         )
-    seconds = run.record["start_seconds"] + (steps + held_out_steps) * step_seconds
+    seconds = run.record.start_seconds + (steps + held_out_steps) * step_seconds
     return TwinLength(steps, held_out_steps, seconds, note)
+
+
+def plain_lr(run: Run) -> float:
+    return 5e-5 if run.is_pretrained else min(0.4 / run.width, 8e-3)
+
+
+def sound_schedule(run: Run, peak_lr: float, steps: int) -> list[float]:
+    """Returns [peak, warm-up, total] over the real run's length.
+
+    A schedule that decayed within the twin's few steps would give it an unfair gain.
+    """
+    return [peak_lr, max(steps // 15, 1), max(run.planned_steps or 10 * steps, steps)]
 
 
 class Twins:
@@ -105,7 +111,7 @@ class Twins:
 
     def train(self, name: str, fixes: dict[str, Any], keeps_batches: bool = False) -> Twin:
         run, length = self.run, self.length
-        has_cross_entropy = run.task != "preference" and any("loss" in e for e in run.losses)
+        has_cross_entropy = run.task != "preference" and bool(run.losses)
         settings = {
             "experiment": "twin",
             "steps": length.steps,
@@ -113,42 +119,57 @@ class Twins:
             "fixes": fixes,
             "keeps_batches": keeps_batches,
             "reads_cross_entropy": has_cross_entropy,
-            "time_major": bool(run.record["time_major"]),
-            "micro_batches": len(run.steps[-1]["backwards"]),
-            "optimizers": run.record["optimizers"],
+            "time_major": bool(run.record.time_major),
+            "micro_batches": len(run.steps[-1].backwards),
+            "optimizers": sum(optimizer.has_stepped for optimizer in run.record.optimizers),
         }
         label = TWIN_NAMES[name].translated()
         bar = console.progress_bar(label, length.steps + length.held_out_steps)
         with self.script.running(settings) as child, bar as show:
             outcome = watch(child, self.script.timeout + 5 * length.seconds, show)
-            result = outcome.record.get("result", {})
-            if keeps_batches and result:
+            record = outcome.record or Record()
+            twin = record.twin if record.finished else None
+            if keeps_batches and twin:
                 import torch
 
                 self._batches = torch.load(child.folder / BATCHES_FILE, weights_only=True)
-        if result.get("ended") == "outside" and not result["held_out"]:
+        if record.ended == "outside" and not (twin and twin.held_out):
             raise Skipped(
                 "the script saves and then uses the network or a program; pass fewer --steps"
             )
-        if not result or len(result["curve"]) < length.steps:
+        if not twin or len(twin.curve) < length.steps:
             error = outcome.tail.rpartition("\n")[2] or outcome.ending
-            steps = len(outcome.record.get("steps", ()))
+            steps = record.steps_taken
             raise Skipped("it ended after {steps} steps ({error})", steps=steps, error=error)
-        if not result["held_out"] and result["seen"]:
+        if not twin.held_out and twin.seen:
             raise Skipped("every later batch had been trained on; pass fewer --steps")
-        return Twin(result["curve"], result["held_out"], result["rates"])
+        return twin
 
-    def reference(self) -> Reference:
-        record = self.run.record
+    def reference(self, shuffled: bool = False) -> Reference:
+        training = self._batches["training"][: self.length.steps]
         return Reference(
-            vocab_size=max(self.run.losses[0]["vocab"], self.run.passes[0]["rows"]),
-            width=record["width"],
-            parameters=sum(param["size"] for param in record["parameters"]),
-            tied=record["tied"] is not False,
+            vocab_size=max(self.run.readings[0].classes, self.run.passes[0].vocab_size),
+            width=self.run.width,
+            parameters=sum(param.size for param in self.run.parameters),
+            tied=self.run.need_model().tied is not False,
             pad=self.run.pad,
-            training=self._batches["training"][: self.length.steps],
+            training=_shuffled(training) if shuffled else training,
             held_out=self._batches["held_out"],
         )
+
+
+def _shuffled(steps: list[list["Tensor"]]) -> list[list["Tensor"]]:
+    """Deals the same rows out to the steps at random."""
+    rows = [row for step in steps for batch in step for row in batch.split(1, dim=1)]
+    random.Random(0).shuffle(rows)
+    return [_stacked(rows[step :: len(steps)]) for step in range(len(steps))]
+
+
+def _stacked(rows: list["Tensor"]) -> list["Tensor"]:
+    import torch
+
+    lengths = sorted({row.size(2) for row in rows})
+    return [torch.cat([row for row in rows if row.size(2) == n], dim=1) for n in lengths]
 
 
 class Comparison:
@@ -183,10 +204,6 @@ class Comparison:
         assert loss is not None and other is not None
         return math.inf if math.isnan(loss) and not math.isnan(other) else loss - other
 
-    def is_far_behind(self) -> bool:
-        limit = max(FAR_BEHIND_FRACTION * (self.loss("reference") or 0), FAR_BEHIND_NATS)
-        return self.gap("as_is", "reference") > limit + self.noise("as_is", "reference")
-
 
 def as_json(
     comparison: Comparison, steps: int, fixed_codes: list[str], unfixed: list[str]
@@ -198,32 +215,6 @@ def as_json(
 
 def twin_failed(name: str, why: Message) -> Message:
     return Message('The twin "{label}" failed: {why}.', label=TWIN_NAMES[name], why=why)
-
-
-def behind_reference(comparison: Comparison) -> Finding:
-    as_is, plain, reference = map(comparison.loss, ("as_is", "plain_loop", "reference"))
-    blames_loop = comparison.gap("as_is", "plain_loop") > comparison.gap("as_is", "reference") / 2
-    message = Message(
-        "No check fired, yet the script reaches {as_is:.2f} where the reference reaches "
-        "{reference:.2f} on the same batches. Its model under a plain AdamW loop reaches "
-        "{plain:.2f}, so the likelier cause is {cause}.",
-        as_is=as_is,
-        reference=reference,
-        plain=plain,
-        cause=Message("the loop") if blames_loop else Message("the model"),
-    )
-    loop_fix = Message(
-        "Look at the optimizer and its settings: the learning rate first, then betas, epsilon, "
-        "decay and clipping."
-    )
-    model_fix = Message(
-        "Look at the architecture: residual connections, norms, the scale of attention and of the "
-        "logits, dropout and initialisation."
-    )
-    evidence: dict[str, Any] = {"as_is": as_is, "plain_loop": plain, "reference": reference}
-    evidence["cause"] = "loop" if blames_loop else "model"
-    fix = loop_fix if blames_loop else model_fix
-    return Finding("behind-reference", "warning", message, fix, evidence)
 
 
 def lines(
@@ -255,7 +246,7 @@ def _row(*cells: str) -> Message:
 
 
 def _table(comparison: Comparison, steps: int) -> Iterator[Message]:
-    names = [name for name in TWIN_NAMES if name in comparison.twins and name != "other_seed"]
+    names = [name for name in ("as_is", "mended", "reference") if name in comparison.twins]
     yield _row(Message("step"), *(TWIN_NAMES[name] for name in names))
     window = max(steps // 30, 1)
     for step in sorted({max(steps * quarter // 4, 1) for quarter in range(5)}):

@@ -1,82 +1,24 @@
-"""Module calls and forward passes, and a summary of each call of a model.
+"""A summary of each call of a model, trained or not.
 
-The summaries reveal calls without a gradient: a DPO reference or a teacher that scores the
-training rows, or a policy that generates them.
+The summaries reveal a DPO reference or a teacher that scores the training rows, or a policy that
+generates them. They also say whether each model understands its input.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import threading
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .tensors import sample
+from .gradient import next_token_loss
+from .hooks import Call, Hooks, Listener
+from .places import users_place
+from .record import ModelCall, Sample
+from .rows import continues
+from .tensors import is_layer, is_sharded, leaves, sample
 
 MAX_CALLS_PER_STEP, MAX_SAMPLES = 128, 64
 SAMPLED_TOKENS, SAMPLED_WEIGHTS, SAMPLED_OUTPUTS = 8, 16, 64
-
-
-@dataclass(eq=False)
-class Call:
-    """A module's call, with all that is needed to repeat it."""
-
-    module: nn.Module
-    args: Any
-    kwargs: Any
-    autocast: Callable[[], Any]
-
-    def __call__(self) -> Any:
-        return self.module(*self.args, **self.kwargs)
-
-
-@dataclass(eq=False)
-class ForwardPass:
-    """One forward pass, from token ids to a loss."""
-
-    tokens: Tensor  # the decoder's, where there is an encoder too
-    table: Tensor  # the embedding that the tokens reached
-    call: Call | None  # None where the script calls the layers one by one
-    entry: dict[str, Any]  # this pass's item in record["passes"]
-    calls: list[Call]  # the module calls under way at the embedding lookup, outermost first
-    source: Tensor | None = None  # the encoder's tokens
-    summary: dict[str, Any] = field(default_factory=dict)  # filled by `InferenceWatcher`
-    head: nn.Module | None = None
-    # Outputs, each held until its gradient arrives or a later one takes its place.
-    logits: list[list[Tensor]] = field(default_factory=list)
-    hidden: list[Tensor] = field(default_factory=list)
-    class_scores: list[Tensor] = field(default_factory=list)
-    dropouts_off: list[nn.Module] = field(default_factory=list)
-    is_training: bool = False
-
-    @property
-    def class_reading(self) -> dict[str, Any]:
-        """What was read at a classifier's scores. It is empty for a model that has logits."""
-        return {} if "finite" in self.entry else self.entry.get("classifier", {})
-
-    def goes_on_in(self, calls: list[Call]) -> bool:
-        """Whether a lookup inside these calls still belongs to this pass."""
-        if not calls:
-            return self.call is None and self.head is None and not self.is_training
-        return bool(self.calls) and self.calls[0] is calls[0]
-
-    def repeated_at(self, calls: list[Call]) -> int:
-        """The depth of a module with layers that is being called a second time, or 0."""
-        for depth, (first, second) in enumerate(zip(self.calls, calls, strict=False)):
-            if first is not second:
-                has_layers = sum(p.ndim == 2 for p in first.module.parameters()) > 3
-                return depth if first.module is second.module and has_layers else 0
-        return 0
-
-    def go_on_to_decoder(self, tokens: Tensor, table: Tensor) -> None:
-        self.source, self.tokens, self.table = self.tokens, tokens.detach().clone(), table
-        self.entry |= {"shape": list(tokens.shape), "rows": len(table)}
-        self.hidden.clear()
-
-
-def is_layer(module: nn.Module | None) -> bool:
-    has_weight = isinstance(getattr(module, "weight", None), Tensor)
-    return module is not None and has_weight and next(module.children(), None) is None
 
 
 def looks_like_positions(ids: Tensor) -> bool:
@@ -89,68 +31,86 @@ def looks_like_positions(ids: Tensor) -> bool:
     return bool(ids.ndim == 2 and ids.min() <= 2 and (ids.diff(dim=0) == 1).all() and len(ids) > 1)
 
 
-def looks_like_tokens(ids: Tensor, table: Tensor, earlier: ForwardPass) -> bool:
-    """Whether a second lookup is of a decoder's tokens, and not of segments or positions."""
-    first = earlier.tokens
-    shares_batch = len(ids) == len(first) or ids.size(1) == first.size(1)
-    if earlier.source is not None or not shares_batch or table.size(-1) != earlier.table.size(-1):
-        return False
-    if table is not earlier.table and ids.shape == first.shape and ids.equal(first):
-        return False  # a second table for the same tokens
-    for steps in (ids.diff(dim=0), ids.diff(dim=1)):
-        if (steps.abs() == 1).sum() > (steps != 0).sum() / 2:
-            return False
-    return len(table) > 8
+def is_vocabulary(width: int, table: Tensor) -> bool:
+    return abs(width - len(table)) <= min(len(table) // 8, 512)
 
 
-class InferenceWatcher:
-    def __init__(self, record: dict[str, Any]) -> None:
-        self.record = record
-        record["calls"], record["samples"] = [], []
-        self.summary: dict[str, Any] = {}
-        self._call: Call | None = None
-        self._layers: list[Any] = []
-        self._output: Tensor | None = None
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self.summary: ModelCall | None = None
+        self.tokens = self.table = torch.empty(0)
+        self.layers: list[Any] = []
+        self.output: Tensor | None = None  # of the latest layer
+
+
+class CallWatcher(Listener):
+    def __init__(self, hooks: Hooks) -> None:
+        self.hooks, self.record = hooks, hooks.record
+        self.current = _Current()
         self._last_row: list[int] = []
         self._is_decoding = False
 
-    def looked_up(self, call: Call, tokens: Tensor, table: Tensor) -> None:
-        if call is self._call:
+    def before_lookup(self, ids: Tensor, table: Tensor) -> None:
+        calls, current = self.hooks.model_calls(), self.current
+        if ids.ndim != 2 or not calls or calls[0] is current.call:
             return
-        self._call, self._layers, self.summary = call, [], {}
-        if not torch.is_grad_enabled() and self._track_generation(tokens[0].tolist()):
+        if ids.size(1) > 1 and looks_like_positions(ids):
             return
-        step, calls = len(self.record["steps"]), self.record["calls"]
-        if len(calls) >= MAX_CALLS_PER_STEP and calls[-MAX_CALLS_PER_STEP]["step"] == step:
-            del calls[-MAX_CALLS_PER_STEP]  # A long evaluation keeps only its latest calls.
-        rows = [hash(tuple(row)) for row in tokens.tolist()]
-        self.summary = {"step": step, "rows": rows, "model": id(call.module), "table": id(table)}
-        calls.append(self.summary)
+        current.call, current.summary, current.layers = calls[0], None, []
+        if not torch.is_grad_enabled() and self._track_generation(ids[0].tolist()):
+            return
+        step, summaries = len(self.record.steps), self.record.calls
+        if len(summaries) >= MAX_CALLS_PER_STEP and summaries[-MAX_CALLS_PER_STEP].step == step:
+            del summaries[-MAX_CALLS_PER_STEP]  # A long evaluation keeps only its latest calls.
+        rows = [hash(tuple(row)) for row in ids.tolist()]
+        current.summary = ModelCall(step, id(calls[0].module), rows, calls[0].place)
+        current.tokens, current.table = ids, table
+        summaries.append(current.summary)
+
+    def before_call(self, call: Call) -> None:
+        if len(self.hooks.stack) < 3:  # It may be a model, inside its wrappers.
+            call.place = users_place()
 
     def _track_generation(self, row: list[int]) -> bool:
-        """Tracks generation: whether `row` is one token, or the previous call's row plus one."""
-        samples, was_decoding = self.record["samples"], self._is_decoding
-        self._is_decoding = len(row) == 1 or row[:-1] == self._last_row
+        samples, was_decoding = self.record.samples, self._is_decoding
+        self._is_decoding = continues(self._last_row, row)
         if self._is_decoding and not was_decoding:
-            samples[:] = [*samples[-MAX_SAMPLES:], {"prompt": len(self._last_row), "tokens": []}]
-        if self._is_decoding and len(samples[-1]["tokens"]) < SAMPLED_TOKENS:
-            samples[-1]["tokens"].append(row[-1])
+            samples[:] = [*samples[-MAX_SAMPLES:], Sample(len(self._last_row))]
+        if self._is_decoding and len(samples[-1].tokens) < SAMPLED_TOKENS:
+            samples[-1].tokens.append(row[-1])
         self._last_row = row
         return self._is_decoding
 
-    def returned(self, call: Call, output: Any) -> None:
-        if self._call is None:
+    def on_dropout(self, probability: float, is_on: bool) -> None:
+        if self.current.call is not None and self.current.summary is not None:
+            self.current.summary.has_dropout |= is_on
+
+    def after_call(self, call: Call, output: Any) -> None:
+        current = self.current
+        if current.call is None:
             return
-        if "rows" in self.summary and is_layer(call.module) and isinstance(output, Tensor):
-            self._layers.append(call.module)
-            self._output = output.detach()
-        if call is self._call:
-            if self._output is not None:
-                weights = [layer.weight for layer in self._layers if is_layer(layer)]
-                used = [weight for weight in weights if weight.requires_grad] or weights
-                sampled = used[:: len(used) // SAMPLED_WEIGHTS + 1]
-                self.summary["layers"] = len(self._layers)
-                self.summary["checksum"] = sum(sample(w).double().sum().item() for w in sampled)
-                values = sample(self._output)
-                self.summary["output"] = values[:: len(values) // SAMPLED_OUTPUTS + 1].tolist()
-            self._call, self._output, self._layers = None, None, []
+        if current.summary and is_layer(call.module) and isinstance(output, Tensor):
+            current.layers.append(call.module)
+            current.output = output.detach()
+        if call is current.call:
+            if current.summary and current.output is not None:
+                self._summarise(current.summary, current.output, output)
+            current.call, current.output, current.layers = None, None, []
+
+    def _summarise(self, summary: ModelCall, last_layers: Tensor, output: Any) -> None:
+        current = self.current
+        weights = [layer.weight for layer in current.layers if is_layer(layer)]
+        used = [weight for weight in weights if weight.requires_grad] or weights
+        sampled = used[:: len(used) // SAMPLED_WEIGHTS + 1]
+        summary.layers = len(current.layers)
+        summary.checksum = sum(sample(weight).double().sum().item() for weight in sampled)
+        values = sample(last_layers)
+        summary.output = values[:: len(values) // SAMPLED_OUTPUTS + 1].tolist()
+        for scores in (*leaves(output, depth=2), last_layers) if not summary.step else ():
+            is_per_token = scores.ndim == 3 and scores.shape[:2] == current.tokens.shape
+            if is_per_token and is_vocabulary(scores.size(2), current.table):
+                if not is_sharded(scores):
+                    with self.hooks.unwatched():
+                        summary.next_token_loss = next_token_loss(scores, current.tokens)
+                break

@@ -1,35 +1,33 @@
-"""Letting the script's loop run on for a few seconds, with the model's work taken out.
+"""Letting the script's loop run on, with the model's work taken out.
 
-That shows the real learning rate at every step, and far more batches. The weights no longer learn,
-so it ends before they can be saved or sent anywhere.
+That shows the real learning rate at every step, far more batches, the evaluation and the first
+save. The weights no longer learn, so it ends before anything can be sent anywhere.
 """
 
-import math
+import functools
 import os
 import socket
 import ssl
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim import optimizer as optimizer_module
-from torch.utils._pytree import tree_map
 
-from .calls import ForwardPass
-from .passes import ignored_id
+from .heads import ForwardPass
+from .hooks import Call, Hooks, Listener, Loss
+from .passes import find_bad_id
 from .patching import Patches
+from .record import FastForward
 from .replay import replaying
 from .rows import batch_hash
-from .steps import parameters_of
-from .tensors import grad_scaler, leaves
+from .steps import StepWatcher
+from .tensors import grad_scaler, leaves, mapped, parameters_of
 
-MAX_STEPS, MAX_ROWS = 100_000, 500_000
+MAX_ROWS = 500_000
 
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.kill")
 _CONNECTIONS = ("socket.connect", "socket.sendto", "socket.sendmsg")
@@ -38,32 +36,78 @@ _CONNECTIONS = ("socket.connect", "socket.sendto", "socket.sendmsg")
 class StandIn:
     """Answers a call like the captured one with zeros, in the shapes that its batch needs."""
 
-    def __init__(self, captured: ForwardPass) -> None:
+    def __init__(self, hooks: Hooks, captured: ForwardPass, weights: list[Tensor]) -> None:
         assert captured.call is not None
-        self.call, self.vocab_size = captured.call, len(captured.table)
+        self.hooks, self.call, self.table = hooks, captured.call, captured.table
         self.arguments = list(leaves([self.call.args, self.call.kwargs]))
         self.tokens_at = next(
             (at for at, argument in enumerate(self.arguments) if _equal(argument, captured.tokens)),
             None,
         )
-        with replaying(captured):
-            self.output = self.call()
+        ids = (
+            at
+            for at, arg in enumerate(self.arguments)
+            if arg.ndim == 2 and not arg.is_floating_point()
+        )
+        # The first lookup is an encoder's, and the tokens may be cut out of an argument.
+        is_first = self.tokens_at is not None and captured.source is None
+        self.first_ids_at = self.tokens_at if is_first else next(ids, None)
+        with hooks.unwatched(), replaying(self.call):
+            self.output = self.call.repeat()
+        # A loop may read gradients, as to copy them to master weights, so the last real ones stay.
+        self.gradients = {
+            p: torch.zeros_like(p) if p.grad is None else p.grad for p in weights if p.requires_grad
+        }
+        self.patches = Patches()
+        scaler = grad_scaler()
+        self.patches.wrap(scaler, "step", lambda _, __, optimizer, *a, **k: optimizer.step(*a, **k))
+        self.patches.wrap(scaler, "unscale_", lambda *_, **__: None)
+        self.patches.wrap(scaler, "update", lambda _, scaler, *a, **k: _forget_the_step(scaler))
+        for optimizer in hooks.optimizers:
+            self.patches.wrap(optimizer, "step", functools.partial(self._step, optimizer))
 
-    def fits(self, module: nn.Module, kwargs: Any, arguments: list[Tensor]) -> bool:
-        is_alike = [new.ndim for new in arguments] == [old.ndim for old in self.arguments]
-        return module is self.call.module and kwargs.keys() == self.call.kwargs.keys() and is_alike
+    def _step(self, optimizer: Optimizer, original: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except (AttributeError, TypeError, IndexError, RuntimeError):
+            if args or kwargs.get("closure"):
+                raise
+            return self.hooks.abandon_step(optimizer)  # It does not expect gradients of None.
 
-    def answer(self, arguments: list[Tensor]) -> Any:
+    def fits(self, call: Call) -> bool:
+        if call.module is not self.call.module or call.kwargs.keys() != self.call.kwargs.keys():
+            return False
+        arguments = leaves([call.args, call.kwargs])
+        return [new.ndim for new in arguments] == [old.ndim for old in self.arguments]
+
+    def answer(self, call: Call) -> Any:
+        arguments = list(leaves([call.args, call.kwargs]))
+        if self.first_ids_at is not None:
+            tokens = arguments[self.first_ids_at]
+            self.hooks.tell(lambda listener: listener.before_lookup(tokens, self.table))
         sizes = [(a.shape, b.shape) for a, b in zip(self.arguments, arguments, strict=True)]
         sizes = [(old, new) for old, new in sizes[::-1] if len(old) == 2]
 
-        def resized(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
+        def resized(value: Tensor) -> Tensor:
             output = value.new_zeros(_resized(value.shape, sizes)) if value.ndim else value.clone()
+            if not value.ndim and value.is_floating_point():
+                output *= self._progress()
             return output.requires_grad_().clone() if output.is_floating_point() else output
 
-        return tree_map(resized, self.output)
+        return mapped(resized, self.output)
+
+    def _progress(self) -> float:
+        """A factor on made-up losses. Early stopping would end a run whose loss stood still."""
+        return (1 + self.hooks.record.steps_taken / 50) ** -0.25
+
+    def cross_entropy(self, loss: Loss) -> Tensor:
+        losses = loss.input.select(1, 0) * 0 + self._progress()
+        return losses if loss.options.get("reduction") == "none" else losses.mean()
+
+    def backward(self) -> None:
+        if not self.hooks.step_depth:  # Inside a step's closure, they would be applied.
+            for weight, gradient in self.gradients.items():
+                weight.grad = gradient
 
 
 def _forget_the_step(scaler: Any) -> None:
@@ -85,117 +129,83 @@ def _resized(shape: Any, sizes: list[tuple[Any, Any]]) -> tuple[int, ...]:
     return next(((new[0], *shape[1:]) for old, new in sizes if shape[0] == old[0]), tuple(shape))
 
 
-class FastForward:
-    """Fills `facts`. `on_end` is called once, perhaps from another thread, and never returns."""
+class FastForwarder(Listener):
+    """Puts a stand-in in the model's place, and takes a census of the batches that go by."""
 
-    def __init__(
-        self,
-        captured: ForwardPass,
-        optimizers: list[Optimizer],
-        record: dict[str, Any],
-        on_end: Callable[[], None],
-    ) -> None:
-        self.stand_in, self.optimizers, self.on_end = StandIn(captured), optimizers[:], on_end
-        self.planned = (record.get("plan") or {}).get("steps") or math.inf
-        self.end_token = (record.get("tokenizer") or {}).get("eos")
-        self.lrs = [max(step["rates"]) for step in record["steps"] if step["rates"]]
-        self.facts: dict[str, Any] = {"batches": 0, "tokens": 0, "longest": 0, "end_tokens": 0}
-        self.facts |= {"empty_batches": 0, "ended": None}
-        self.patches, self.pid = Patches(), os.getpid()
-        self._rows: Counter[int] = Counter()
-        self._batch: dict[str, Any] = {}
-        self._lock, self._last_step = threading.Lock(), math.inf
+    def __init__(self, hooks: Hooks, captured: ForwardPass, steps: StepWatcher) -> None:
+        weights = [weight for weight, facts in steps.parameters.items() if facts.gradients]
+        self.hooks, self.record = hooks, hooks.record
+        self.stand_in = StandIn(hooks, captured, weights)
+        self.facts = FastForward(lrs=[max(step.lrs) for step in self.record.steps if step.lrs])
         self.batch_hashes: list[int] = []
-        for optimizer in optimizers:
-            for weight in parameters_of(optimizer):
-                weight.grad = None  # Optimizers skip a weight with no gradient.
+        self._rows: Counter[int] = Counter()
+        self._batches: list[Tensor] = []
+        self._has_target: bool | None = None
+        self._is_training = True
+        hooks.stand_in = self.stand_in
 
-    def start(self, seconds: float) -> None:
-        self.stand_in_for_the_model()
-        self._last_step = min(self.planned, MAX_STEPS)
-        self.patches.wrap(nn.Module, "state_dict", lambda *_, **__: self.end("save"))
-        stop_before_reaching_out(lambda: self.end("outside"))
-        timer = threading.Timer(seconds, self.end, ["time"])
-        timer.daemon = True
-        timer.start()
+    def close(self) -> None:
+        self.hooks.stand_in = None
+        self.stand_in.patches.close()
+        self.hooks.listeners.remove(self)
 
-    def stand_in_for_the_model(self) -> None:
-        """Replaces the forward and backward passes with stubs, until `patches` is closed."""
-        wrap = self.patches.wrap
-        wrap(nn.Module, "_call_impl", self._call)
-        wrap(F, "cross_entropy", self._cross_entropy)
-        wrap(torch.autograd, "backward", lambda *_, **__: self._backward())
-        wrap(grad_scaler(), "step", lambda _, __, optimizer, *a, **k: optimizer.step(*a, **k))
-        wrap(grad_scaler(), "unscale_", lambda *_, **__: None)
-        wrap(grad_scaler(), "update", lambda _, scaler, *a, **k: _forget_the_step(scaler))
-        hook = optimizer_module.register_optimizer_step_post_hook(self._stepped)
-        self.patches.callback(hook.remove)
+    def describe(self) -> FastForward:
+        counts = list(self._rows.values())
+        self.facts.rows, self.facts.distinct_rows = sum(counts), len(counts)
+        self.facts.distinct_batches = len(set(self.batch_hashes))
+        return self.facts
 
-    def end(self, why: str) -> None:
-        with self._lock:  # Any other thread that gets here waits for the process to be ended.
-            counts = list(self._rows.values())
-            self.facts |= {"ended": why, "rates": self.lrs[:], "rows": sum(counts)}
-            self.facts["distinct_rows"] = len(counts)
-            self.on_end()
+    def before_call(self, call: Call) -> None:
+        if not torch.is_grad_enabled() or not self.stand_in.fits(call):
+            return
+        at, labels = self.stand_in.tokens_at, call.kwargs.get("labels")
+        if not call.is_replica:  # An earlier call may have been an evaluation without no_grad.
+            self._batches, self._has_target = [], None
+        if at is not None:
+            self._batches.append(list(leaves([call.args, call.kwargs]))[at])
+        self._is_training = call.module.training
+        if isinstance(labels, Tensor) and not labels.is_floating_point():
+            self._has_target = bool(self._has_target or (labels >= 0).any())
 
-    def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if module is not self.stand_in.call.module:
-            return original(module, *args, **kwargs)
-        arguments = list(leaves([args, kwargs]))
-        if not self.stand_in.fits(module, kwargs, arguments):
-            return original(module, *args, **kwargs)
-        if torch.is_grad_enabled():
-            at, labels = self.stand_in.tokens_at, kwargs.get("labels")
-            self._batch = {"tokens": None if at is None else arguments[at]}
-            self._batch["training"] = module.training
-            if isinstance(labels, Tensor) and not labels.is_floating_point():
-                self._batch["has_target"] = bool((labels >= 0).any())
-        return self.stand_in.answer(arguments)
+    def before_loss(self, loss: Loss) -> None:
+        is_training = loss.function == "cross_entropy" and loss.input.requires_grad
+        if is_training and loss.input.ndim > 1 and (ids := loss.ids) is not None:
+            self._has_target = bool(self._has_target or len(ids))
+            bad_id = find_bad_id(ids, loss.input.size(1), "target", len(self.facts.lrs) + 1)
+            self.facts.bad_id = self.facts.bad_id or bad_id
 
-    def _cross_entropy(
-        self, original: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        if target.is_floating_point() or input.ndim < 2:
-            return original(input, target, *args, **kwargs)
-        ids = target[target != ignored_id(args, kwargs)]
-        if input.requires_grad:
-            self._batch["has_target"] = self._batch.get("has_target", False) or bool(len(ids))
-            self._check_range(ids, input.size(1), "target")
-        losses = input.select(1, 0) * 0 + 1
-        return losses if kwargs.get("reduction") == "none" else losses.mean()
-
-    def _check_range(self, ids: Tensor, vocab_size: int, role: str) -> None:
-        if len(bad := ids[(ids < 0) | (ids >= vocab_size)]):
-            bad_id = {"id": bad[0].item(), "rows": vocab_size, "role": role}
-            self.facts.setdefault("out_of_range", bad_id | {"step": len(self.lrs) + 1})
-
-    def _backward(self) -> None:
-        batch, self._batch, facts = self._batch, {}, self.facts
-        facts["batches"] += bool(batch)
-        if batch.get("has_target") is False:
-            facts["empty_batches"] += 1
-            facts.setdefault("first_empty", len(self.lrs) + 1)
-        if batch.get("training") is False:
-            facts.setdefault("eval_mode_from", len(self.lrs) + 1)
-        if (tokens := batch.get("tokens")) is not None:
-            self._check_range(tokens, self.stand_in.vocab_size, "input")
-            facts["tokens"] += tokens.numel()
-            facts["longest"] = max(facts["longest"], *tokens.shape)
-            facts["end_tokens"] += int((tokens == self.end_token).sum()) if self.end_token else 0
+    def after_backward(self, losses: Any) -> None:
+        facts, step, end = self.facts, len(self.facts.lrs) + 1, self.record.tokenizer.eos
+        facts.batches += 1
+        if self._has_target is False:
+            facts.empty_batches += 1
+            facts.first_empty = facts.first_empty or step
+        if not self._is_training:
+            facts.eval_mode_from = facts.eval_mode_from or step
+        for tokens in self._batches:
+            facts.bad_id = facts.bad_id or find_bad_id(
+                tokens, len(self.stand_in.table), "input", step
+            )
+            facts.tokens += tokens.numel()
+            facts.longest = max(facts.longest, *tokens.shape)
+            facts.end_tokens += 0 if end is None else int((tokens == end).sum())
             if len(self._rows) < MAX_ROWS:
                 rows = tokens.tolist()
                 self._rows.update(hash(tuple(row)) for row in rows)
                 self.batch_hashes.append(batch_hash(rows))
+        self._batches, self._has_target = [], None
 
-    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
-        for state in optimizer.state.values():  # A checkpoint's counters must still agree.
-            if "step" in state and optimizer in self.optimizers:
+    def before_step(self, optimizer: Optimizer) -> None:
+        for weight in parameters_of(optimizer):
+            weight.grad = None  # Optimizers skip a weight with no gradient.
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        for weight, state in optimizer.state.items():  # A checkpoint's counters must still agree.
+            if getattr(weight, "grad", None) is None and "step" in state:
                 state["step"] += 1
-        if optimizer is self.optimizers[0]:
+        if optimizer is self.hooks.optimizers[0]:
             lrs = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr")]
-            self.lrs.append(max(lrs, default=0.0))
-            if len(self.lrs) >= self._last_step:
-                self.end("done" if len(self.lrs) >= self.planned else "time")
+            self.facts.lrs.append(max(lrs, default=0.0))
 
 
 def stop_before_reaching_out(stop: Callable[[], None]) -> None:

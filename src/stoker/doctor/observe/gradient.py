@@ -11,22 +11,32 @@ softmax @ W - W[t] points along the gradient.
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .record import Reading
 
 # Logits are read in chunks, at about 40 bytes an element. Smaller chunks leave a GPU idle.
 CHUNKS, MIN_ELEMENTS, MAX_ELEMENTS = 32, 1 << 20, 1 << 24
 NO_TARGET = -1
 MIN_CLASSES_TO_FIT = 8  # A line through fewer points would fit anything.
 
-TRIAL_ROWS = 16
+TRIAL_ROWS, SCORED_POSITIONS = 16, 256
 # Temperatures and the factors that some families put on their logits.
 SCALES = [2 ** (power / 4) for power in sorted(range(-20, 9), key=abs)]
 GOOD_MISFIT, USABLE_MISFIT = 0.02, 0.35
 TIE_BONUS = 0.02
+
+
+class Fit(NamedTuple):
+    """A reading, with each position's target and weight."""
+
+    reading: Reading
+    targets: Tensor
+    weights: Tensor
 
 
 def score_kind(scores: Tensor) -> str:
@@ -43,33 +53,28 @@ def rows_at_once(rows: int, width: int) -> int:
 
 
 @torch.no_grad()
-def read_loss(scores: Tensor, gradient: Tensor, signed: bool = True) -> dict[str, Any]:
-    """Returns each position's target and weight, and a summary of those that have a target."""
+def read_loss(scores: Tensor, gradient: Tensor, signed: bool = True) -> Fit:
     kind = score_kind(scores)
     scores, gradient = scores.detach().flatten(0, -2), gradient.flatten(0, -2)
     size = rows_at_once(*scores.shape)
     with torch.autocast("cpu" if scores.is_cpu else "cuda", enabled=False):
         chunks = zip(scores.split(size), gradient.split(size), strict=True)
         table = torch.cat([_read_rows(*chunk, kind, signed) for chunk in chunks], dim=1)
-    return summarise(table.cpu().double(), kind)
+    return _summarise(table.cpu().double(), scores.size(1))
 
 
-def summarise(table: Tensor, kind: str) -> dict[str, Any]:
+def _summarise(table: Tensor, classes: int) -> Fit:
     if not table.isfinite().all():
-        return {"finite": False}
+        return Fit(Reading(classes), torch.empty(0), torch.empty(0))
     targets, weight, log_prob, misfit, imbalance, spread = table[:, table[0] != NO_TARGET]
-    summary = {"finite": True, "count": len(targets), "kind": kind}
-    summary |= {"targets": table[0].long(), "weights": table[1]}
-    if not len(targets):
-        return summary
-    return summary | {
-        "loss": -log_prob.mean().item(),
-        "weight": weight.abs().median().item(),
-        "misfit": misfit.median().item(),
-        "imbalance": imbalance.median().item(),
-        "logit_std": spread.mean().item(),
-        "damping": _damping(weight.abs(), log_prob),
-    }
+    reading = Reading(classes, count=len(targets))
+    if len(targets):
+        reading.loss = -log_prob.mean().item()
+        reading.weight = weight.abs().median().item()
+        reading.logit_std = spread.mean().item()
+        reading.misfit, reading.imbalance = misfit.median().item(), imbalance.median().item()
+        reading.damping = _damping(weight.abs(), log_prob)
+    return Fit(reading, table[0].long(), table[1])
 
 
 def _read_rows(scores: Tensor, gradient: Tensor, kind: str, signed: bool) -> Tensor:
@@ -129,6 +134,22 @@ def _fit_without(left_out: Tensor, probs: Tensor, gradient: Tensor) -> tuple[Ten
     return slope * left_out_values[0] - left_out_values[1], residual
 
 
+@torch.no_grad()
+def next_token_loss(logits: Tensor, tokens: Tensor) -> float | None:
+    """The cross-entropy on some true next tokens, along whichever axis of the batch suits them."""
+    if score_kind(logits) == "probabilities":
+        return None
+    losses = []
+    for scores, ids in ((logits, tokens), (logits.transpose(0, 1), tokens.T)):
+        positions = (ids[:, 1:] != ids[:, :-1]).nonzero()  # Padding repeats itself.
+        row, column = positions[:: len(positions) // SCORED_POSITIONS + 1].T
+        if len(row) >= TRIAL_ROWS:
+            targets = ids[row, column + 1].long().clamp_max(scores.size(-1) - 1)[:, None]
+            log_probs = scores[row, column].float().log_softmax(1)
+            losses.append(-log_probs.gather(1, targets.to(scores.device)).mean().item())
+    return min(losses, default=None)
+
+
 def _damping(weight: Tensor, log_prob: Tensor) -> float:
     """The slope of log weight against the target's log-probability, or 0 if uncorrelated.
 
@@ -149,7 +170,7 @@ class Head(NamedTuple):
 @torch.no_grad()
 def read_fused_loss(
     hidden: Tensor, gradient: Tensor, heads: list[Head], next_tokens: Tensor
-) -> tuple[Head, dict[str, Any]] | None:
+) -> tuple[Head, Fit] | None:
     """Returns the head that explains the gradient, and what `read_loss` would; or None."""
     hidden, gradient = hidden.flatten(0, -2), gradient.flatten(0, -2)
     next_tokens = next_tokens.flatten().to(hidden.device)
@@ -177,7 +198,7 @@ def read_fused_loss(
         chunks = positions.split(rows_at_once(len(positions), len(head.weight)))
         columns = torch.cat([read(rows, head, scale) for rows in chunks], dim=1)
         table[:, positions.cpu()] = columns.cpu().double()
-    return head, summarise(table, "logits")
+    return head, _summarise(table, len(head.weight))
 
 
 def _read_fused_rows(

@@ -2,28 +2,55 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .calls import ForwardPass, is_layer
-from .gradient import NO_TARGET, Head, read_fused_loss, read_loss
-from .patching import Patches
-from .tensors import is_sharded, leaves, whole
+from .calls import is_vocabulary
+from .gradient import NO_TARGET, Fit, Head, read_fused_loss, read_loss
+from .hooks import Call, Hooks
+from .places import Place
+from .record import ModelCall, Pass, Reading
+from .tensors import is_layer, is_sharded, leaves, whole
 
 POOR_FIT = 0.5
 
 
-def _is_vocabulary(width: int, table: Tensor) -> bool:
-    return abs(width - len(table)) <= min(len(table) // 8, 512)
+@dataclass(eq=False)
+class ForwardPass:
+    """A forward pass under way, from token ids to a loss."""
+
+    tokens: Tensor  # the decoder's, where there is an encoder too
+    table: Tensor  # the embedding that the tokens reached
+    call: Call | None  # None where the script calls the layers one by one
+    entry: Pass
+    calls: list[Call]  # the module calls under way at the embedding lookup, outermost first
+    summary: ModelCall | None
+    source: Tensor | None = None  # the encoder's tokens
+    head: nn.Module | None = None
+    class_head: nn.Module | None = None
+    compute_dtype: str = ""
+    # For each module and mode, the probability and the place.
+    dropouts: dict[tuple[nn.Module, bool], tuple[float, Place | None]] = field(default_factory=dict)
+    # Outputs, each held until its gradient arrives or a later one takes its place.
+    logits: list[list[Tensor]] = field(default_factory=list)
+    hidden: list[Tensor] = field(default_factory=list)
+    class_scores: list[Tensor] = field(default_factory=list)
+
+    @property
+    def class_reading(self) -> Reading | None:
+        """What was read at a classifier's scores. A model that has logits is no classifier."""
+        return None if self.entry.logits else self.entry.classifier
 
 
 class HeadWatcher:
     def __init__(
-        self, patches: Patches, roots: Iterable[nn.Module], reached: Callable[[ForwardPass], None]
+        self, hooks: Hooks, roots: Iterable[nn.Module], reached: Callable[[ForwardPass], None]
     ) -> None:
-        self.patches, self.roots, self.reached = patches, roots, reached
+        self.hooks, self.roots, self.reached = hooks, roots, reached
+        self.uses_plain_loss = False  # `--prove` sets it, to swap the loss for a sound one.
         self._strays: list[nn.Linear] | None = None
 
     def offer(self, current: ForwardPass, output: Any, module: Any) -> None:
@@ -37,7 +64,7 @@ class HeadWatcher:
             width = tensor.size(-1)
             is_per_token = tensor.numel() == token_count * width
             is_hidden = width == current.table.size(-1)
-            is_vocab_wide = _is_vocabulary(width, current.table) and (is_matrix or not from_layer)
+            is_vocab_wide = is_vocabulary(width, current.table) and (is_matrix or not from_layer)
             if from_layer:
                 current.class_scores.clear()
                 # A value head beside the logits is narrow, and does not count.
@@ -48,13 +75,9 @@ class HeadWatcher:
                     self._forget_logits(current, keep=0)
             if is_hidden and not from_layer and getattr(current.head, "out_features", 0) > width:
                 continue  # Hidden states that are returned beside the logits.
-            if (
-                is_vocab_wide
-                and is_matrix
-                and not is_hidden
-                and 2 * tensor[..., 0].numel() > token_count
-            ):
-                current.entry["heads"] = current.entry.get("heads", 0) + 1
+            covers_most_tokens = 2 * tensor[..., 0].numel() > token_count
+            if is_vocab_wide and is_matrix and not is_hidden and covers_most_tokens:
+                current.entry.heads += 1
             if is_vocab_wide and is_per_token:
                 self._watch_logits(current, tensor, module)
             if is_per_token and is_hidden and from_layer:
@@ -62,6 +85,7 @@ class HeadWatcher:
                 current.hidden = self._hold(current, tensor, self._read_hidden)
             elif is_matrix and not is_vocab_wide:
                 current.class_scores = self._hold(current, tensor, self._read_class_scores)
+                current.class_head = module
             elif is_lookup or from_layer:
                 tensor.register_hook(lambda _: self.reached(current))
 
@@ -69,17 +93,19 @@ class HeadWatcher:
         self,
         current: ForwardPass,
         tensor: Tensor,
-        read: Callable[[ForwardPass, Tensor, Tensor], None],
+        read: Callable[[ForwardPass, Tensor, Tensor], Tensor | None],
     ) -> list[Tensor]:
         """Keeps the tensor until its gradient arrives. Emptying the returned list cancels that."""
         held = [tensor.detach()]
 
-        def on_gradient(gradient: Tensor) -> None:
-            with self.patches.recording_errors():
+        def on_gradient(gradient: Tensor) -> Tensor | None:
+            replacement = None
+            with self.hooks.patches.observing():
                 self.reached(current)
-                if held and gradient is not None and "finite" not in current.entry:
-                    read(current, held[0], gradient)
+                if held and gradient is not None and current.entry.logits is None:
+                    replacement = read(current, held[0], gradient)
             held.clear()
+            return replacement
 
         tensor.register_hook(on_gradient)
         return held
@@ -97,30 +123,31 @@ class HeadWatcher:
         current.logits.append(self._hold(current, logits, self._read_logits))
         self._forget_logits(current, keep=2)
 
-    def _read_logits(self, current: ForwardPass, logits: Tensor, gradient: Tensor) -> None:
-        reading = read_loss(logits, gradient) | {"vocab": gradient.size(-1)}
+    def _read_logits(self, current: ForwardPass, logits: Tensor, gradient: Tensor) -> Tensor | None:
+        fit = read_loss(logits, gradient)
         # Where the vocabulary is about as large as the model is wide, these may be hidden states.
-        is_doubtful = "classifier" in current.entry or logits.size(-1) == current.table.size(-1)
-        if is_doubtful and reading.get("misfit", 1) + reading.get("imbalance", 1) > POOR_FIT:
+        is_doubtful = current.entry.classifier or logits.size(-1) == current.table.size(-1)
+        is_poor = not fit.reading.count or fit.reading.misfit + fit.reading.imbalance > POOR_FIT
+        if is_doubtful and is_poor:
             current.head = None
-        else:
-            _keep(current, current.entry, reading)
+            return None
+        current.entry.logits = _with_rows(fit, current)
+        return _plain_gradient(logits, fit) if self.uses_plain_loss and fit.reading.count else None
 
     def _read_class_scores(self, current: ForwardPass, scores: Tensor, gradient: Tensor) -> None:
-        classes = scores.size(-1)
-        if classes > 1:
-            reading = read_loss(scores, gradient, signed=False)
+        if scores.size(-1) > 1:
+            fit = read_loss(scores, gradient, signed=False)
         else:  # A reward, or a regression: there is only a direction.
             pushed = gradient.flatten().float().cpu()
-            targets = torch.where(pushed != 0, 0, NO_TARGET)
-            reading = {"targets": targets, "weights": -pushed, "count": int((pushed != 0).sum())}
-        current.entry["classifier"] = kept = {"classes": classes}
-        _keep(current, kept, reading)
+            reading = Reading(classes=1, count=int((pushed != 0).sum()))
+            reading.scores = scores.flatten().float().cpu()[pushed != 0].tolist()
+            fit = Fit(reading, torch.where(pushed != 0, 0, NO_TARGET), -pushed)
+        current.entry.classifier = _with_rows(fit, current)
 
     def _read_hidden(self, current: ForwardPass, hidden: Tensor, gradient: Tensor) -> None:
-        if "classifier" in current.entry:
+        if current.entry.classifier:
             return
-        model_heads = self._heads_among((m for root in self.roots for m in root.modules()), current)
+        model_heads = _heads_among((m for root in self.roots for m in root.modules()), current)
         heads = [*model_heads, Head(whole(current.table), None, None)]
         following = current.tokens.roll(-1, 1)
         match = read_fused_loss(hidden, gradient, heads, following)
@@ -129,39 +156,44 @@ class HeadWatcher:
             if self._strays is None:
                 self._strays = [obj for obj in gc.get_objects() if type(obj) is nn.Linear]
             strays = (linear for linear in self._strays if not is_sharded(linear.weight))
-            match = read_fused_loss(hidden, gradient, self._heads_among(strays, current), following)
+            match = read_fused_loss(hidden, gradient, _heads_among(strays, current), following)
         if match is not None:
-            head, reading = match
-            current.head = head.module
-            _keep(current, current.entry, reading | {"vocab": len(head.weight)})
-
-    @staticmethod
-    def _heads_among(modules: Iterable[nn.Module], current: ForwardPass) -> list[Head]:
-        linears = [
-            module
-            for module in modules
-            if isinstance(module, nn.Linear)
-            and module.weight.shape[1:] == current.table.shape[1:]
-            and _is_vocabulary(len(module.weight), current.table)
-        ]
-        return [
-            Head(whole(linear.weight), None if linear.bias is None else whole(linear.bias), linear)
-            for linear in linears[:-4:-1]
-        ]
+            current.head, current.entry.logits = match[0].module, _with_rows(match[1], current)
 
 
-def _keep(current: ForwardPass, kept: dict[str, Any], reading: dict[str, Any]) -> None:
-    """Copies a loss reading into `kept` as plain values.
+def _heads_among(modules: Iterable[nn.Module], current: ForwardPass) -> list[Head]:
+    linears = [
+        module
+        for module in modules
+        if isinstance(module, nn.Linear)
+        and module.weight.shape[1:] == current.table.shape[1:]
+        and is_vocabulary(len(module.weight), current.table)
+    ]
+    return [
+        Head(whole(linear.weight), None if linear.bias is None else whole(linear.bias), linear)
+        for linear in linears[:-4:-1]
+    ]
 
-    The time axis is not yet known, so "row_weights" is stored for both. `rows.orient` picks one.
-    """
-    targets, weights = reading.pop("targets", None), reading.pop("weights", None)
-    kept.update(reading)
-    if targets is None or "tokens" not in current.entry:
-        return
+
+def _with_rows(fit: Fit, current: ForwardPass) -> Reading:
+    """Adds each position's target and each row's weight to the reading, as plain values."""
+    reading, targets, weights = fit
+    if not targets.numel() or not current.entry.tokens:
+        return reading
     if targets.numel() != current.tokens.numel():
-        kept |= {"pooled": targets.tolist(), "row_weights": [weights.tolist()] * 2}
-        return
-    kept["targets"] = targets.view(current.tokens.shape).tolist()
+        reading.pooled = targets.tolist()
+        reading.row_weights = reading.column_weights = weights.tolist()
+        return reading
+    reading.targets = targets.view(current.tokens.shape).tolist()
     weights = weights.masked_fill(targets == NO_TARGET, torch.nan).view(current.tokens.shape)
-    kept["row_weights"] = [weights.nanmedian(dim).values.nan_to_num().tolist() for dim in (1, 0)]
+    reading.row_weights = weights.nanmedian(1).values.nan_to_num().tolist()
+    reading.column_weights = weights.nanmedian(0).values.nan_to_num().tolist()
+    return reading
+
+
+def _plain_gradient(logits: Tensor, fit: Fit) -> Tensor:
+    """The gradient of a cross-entropy that weighs the script's targets equally."""
+    targets = fit.targets.to(logits.device).view(logits.shape[:-1])
+    gradient, index = logits.float().softmax(-1), targets.clamp_min(0)[..., None]
+    gradient.scatter_add_(-1, index, torch.full_like(index, -1, dtype=gradient.dtype))
+    return gradient.mul_((targets != NO_TARGET)[..., None] * fit.reading.weight).to(logits.dtype)

@@ -4,84 +4,124 @@ import contextlib
 import itertools
 import random
 import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, dataloader
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset, dataloader
 
-from .patching import Patches
+from .hooks import Hooks
+from .patching import Patches, after_import
+from .places import Place, definition_of, users_place
+from .record import DatasetChange, Loader
 from .tensors import leaves
 
-INDICES_KEPT, EXAMPLES_KEPT = 256, 32
+INDICES_KEPT, EXAMPLES_KEPT, SHORTEST_SHUFFLE = 256, 32, 16
+
+
+@dataclass
+class Epoch:
+    """One iteration over a loader."""
+
+    number: int
+    loader: DataLoader[Any]
+    indices: list[int] = field(default_factory=list)
+    fetched: int = 0
+    batch_size: int | None = None
+    sampler_epoch: int | None = None
 
 
 class LoaderWatcher:
-    def __init__(self, patches: Patches) -> None:
-        self.loaders: list[dict[str, Any]] = []
-        self.latest: dict[str, Any] | None = None
-        self.shuffled_lengths: set[int] = set()
+    def __init__(self, hooks: Hooks) -> None:
+        self.record, patches = hooks.record, hooks.patches
+        self.epochs: list[Epoch] = []
+        self.latest: Epoch | None = None
+        self.shuffles = 0
+        self._places: dict[int, Place | None] = {}
         base = dataloader._BaseDataLoaderIter
+        patches.after(DataLoader, "__init__", self._built)
         patches.after(base, "__init__", self._opened)
         patches.after(base, "_next_index", self._indexed)
         patches.after(base, "__next__", self._fetched)
-        patches.after(random, "shuffle", lambda _, items: self.shuffled_lengths.add(len(items)))
+        patches.after(random, "shuffle", lambda _, items: self._shuffled(items))
+        patches.after(random.Random, "shuffle", lambda _, generator, items: self._shuffled(items))
         for owner, name in ((random, "sample"), (torch, "randperm")):
-            patches.after(owner, name, lambda drawn, *a, **k: self.shuffled_lengths.add(len(drawn)))
+            patches.after(owner, name, self._shuffled)
+
+        def watch_datasets(module: Any) -> None:
+            for name in ("map", "filter"):
+                patches.after(module.Dataset, name, self._transformed)
+
+        after_import("datasets.arrow_dataset", watch_datasets)
+
+    def _shuffled(self, items: Any, *args: Any, **kwargs: Any) -> None:
+        self.shuffles += len(items) >= SHORTEST_SHUFFLE
+
+    def _drawn(self) -> None:
+        self.shuffles += 1
+
+    def _transformed(self, result: Any, dataset: Any, function: Any = None, **options: Any) -> None:
+        if len(result) != len(dataset):
+            batch_size = options.get("batch_size", 1000) if options.get("batched") else None
+            place = (function and definition_of(function)) or users_place()
+            self.record.dataset_changes.append(
+                DatasetChange(len(dataset), len(result), batch_size, place)
+            )
+
+    def _built(self, result: None, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        # Accelerate builds a second loader around the same dataset. The first is the user's.
+        self._places.setdefault(id(loader.dataset), users_place(building=loader))
 
     def _opened(self, result: None, iterator: Any, loader: DataLoader[Any]) -> None:
-        entry = {"number": len(self.loaders), "loader": loader, "indices": [], "fetched": 0}
-        iterator._stoker_entry = entry
-        self.loaders.append(entry)
+        iterator._stoker_epoch = Epoch(len(self.epochs), loader)
+        self.epochs.append(iterator._stoker_epoch)
 
     def _indexed(self, index: Any, iterator: Any) -> None:
-        entry = iterator._stoker_entry
+        epoch, indices = iterator._stoker_epoch, index if isinstance(index, list) else [index]
         # A sampler shuffles when it is first asked, not when it is opened.
-        if "batch" not in entry:
-            entry["batch"] = len(index) if isinstance(index, list) else 1
-            entry["epoch"] = _sampler_epoch(entry["loader"])
-        if len(entry["indices"]) < INDICES_KEPT:
-            indices = index if isinstance(index, list) else [index]
-            entry["indices"] += [i for i in indices if isinstance(i, int)]
+        if epoch.batch_size is None:
+            epoch.batch_size, epoch.sampler_epoch = len(indices), _sampler_epoch(epoch.loader)
+        if len(epoch.indices) < INDICES_KEPT:
+            epoch.indices += [i for i in indices if isinstance(i, int)]
 
     def _fetched(self, batch: object, iterator: Any) -> None:
-        self.latest = getattr(iterator, "_stoker_entry", None)
+        self.latest = getattr(iterator, "_stoker_epoch", None)
         if self.latest is not None:
-            self.latest["fetched"] += 1
+            self.latest.fetched += 1
 
-    def describe(self, number: int, may_restart: bool) -> dict[str, Any]:
-        entry = self.loaders[number]
-        loader, dataset = entry["loader"], entry["loader"].dataset
-        facts = {"workers": loader.num_workers, "fetched": entry["fetched"]}
-        facts["dataset"] = type(dataset).__name__
+    def describe(self, number: int, may_restart: bool) -> Loader:
+        epoch = self.epochs[number]
+        loader, dataset = epoch.loader, epoch.loader.dataset
+        self.record.places.loader = self._places.get(id(dataset))
+        is_iterable = isinstance(dataset, IterableDataset)
+        facts = Loader(type(dataset).__name__, loader.num_workers, is_iterable, self.shuffles > 0)
         if isinstance(dataset, IterableDataset):
-            repeats = None
+            shuffles = self.shuffles
             if may_restart:
-                with contextlib.suppress(Exception):  # Some can only be read inside a worker.
-                    repeats = _ignores_seed(lambda: list(itertools.islice(dataset, 4)))
-            return facts | {"iterable": True, "repeats": repeats}
-        strides = {after - before for before, after in itertools.pairwise(entry["indices"])}
-        in_order = len(entry["indices"]) >= 8 and len(strides) == 1 and min(strides) > 0
-        return facts | {
-            "iterable": False,
-            "epoch": entry.get("epoch"),
-            "rows": len(dataset) if hasattr(dataset, "__len__") else None,
-            "batch": entry.get("batch"),
-            "length": len(loader) if hasattr(dataset, "__len__") else None,
-            "in_order": in_order
+                # Some can only be read inside a worker.
+                with contextlib.suppress(Exception), Patches() as patches:
+                    for draw in ("randrange", "choice"):  # from a generator of its own
+                        patches.after(random.Random, draw, lambda *_, **__: self._drawn())
+                    facts.repeats = _ignores_seed(lambda: list(itertools.islice(dataset, 4)))
+            facts.saw_a_shuffle = self.shuffles > shuffles
+            return facts
+        strides = {after - before for before, after in itertools.pairwise(epoch.indices)}
+        facts.in_order = (
+            len(epoch.indices) >= 8
+            and len(strides) == 1
+            and min(strides) > 0
             and not _is_rearranged(dataset)
-            and _ignores_seed(lambda: dataset[0]),
-            "saw_a_shuffle": any(length >= 16 for length in self.shuffled_lengths),
-        }
-
-    def examples(self, number: int) -> list[dict[str, Any]]:
-        """The first examples that were read, as the dataset has them before the collator."""
-        entry = self.loaders[number]
-        dataset, examples = entry["loader"].dataset, []
-        with torch.random.fork_rng([]), contextlib.suppress(Exception):
-            for index in entry["indices"][:EXAMPLES_KEPT]:
+            and _ignores_seed(lambda: dataset[0])
+        )
+        facts.epoch, facts.batch = epoch.sampler_epoch, epoch.batch_size
+        facts.shuffles = facts.epoch is not None or isinstance(loader.sampler, RandomSampler)
+        if hasattr(dataset, "__len__"):
+            facts.rows, facts.length = len(dataset), len(loader)
+        with torch.random.fork_rng([]), contextlib.suppress(Exception):  # Not all are mappings.
+            for index in epoch.indices[:EXAMPLES_KEPT]:
                 fields = {key: _as_row(value) for key, value in dataset[index].items()}
-                examples.append({str(key): row for key, row in fields.items() if row})
-        return examples
+                facts.examples.append({str(key): row for key, row in fields.items() if row})
+        return facts
 
 
 def _sampler_epoch(loader: DataLoader[Any]) -> int | None:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
@@ -15,9 +17,11 @@ _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 class Patches(contextlib.ExitStack):
     """A set of monkey-patches. Closing it undoes them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, problems: list[str] | None = None) -> None:
         super().__init__()
-        self.problems: list[str] = []
+        self.problems = [] if problems is None else problems
+        self.seconds = 0.0  # spent observing
+        self._observing = threading.local()
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """`around` takes the original function, then its arguments."""
@@ -27,27 +31,45 @@ class Patches(contextlib.ExitStack):
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
+        is_inherited = name not in vars(owner)
         setattr(owner, name, wrapper)
-        self.callback(setattr, owner, name, original)
+        if is_inherited:
+            self.callback(delattr, owner, name)
+        else:
+            self.callback(setattr, owner, name, original)
+
+    def wrap_everywhere(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Also reaches the modules that have already imported the function, under any name."""
+        original = getattr(owner, name)
+        for module in list(sys.modules.values()):
+            for alias, value in list(getattr(module, "__dict__", {}).items()):
+                if value is original:
+                    self.wrap(module, alias, around)
 
     def after(self, owner: Any, name: str, observe: Callable[..., None]) -> None:
         """`observe` takes the result, then the arguments."""
 
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            with self.recording_errors():
+            with self.observing():
                 observe(result, *args, **kwargs)
             return result
 
         self.wrap(owner, name, around)
 
     @contextlib.contextmanager
-    def recording_errors(self) -> Iterator[None]:
+    def observing(self) -> Iterator[None]:
+        """Surrounds the doctor's own work, to time it and to keep its errors from the script."""
+        start, was_observing = time.perf_counter(), getattr(self._observing, "is_on", False)
+        self._observing.is_on = True
         try:
             yield
         except Exception:
             if (problem := traceback.format_exc()) not in self.problems:
                 self.problems.append(problem)
+        finally:
+            self._observing.is_on = was_observing
+            self.seconds += 0 if was_observing else time.perf_counter() - start
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:

@@ -1,4 +1,4 @@
-"""Repeating a captured call: with other tokens, or in fp32 to expose 16-bit errors."""
+"""Repeating a captured call of the model, with other tokens or another seed."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,32 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
-from .calls import ForwardPass, is_layer
+from .heads import ForwardPass
+from .hooks import Call
 from .patching import Patches
-from .tensors import SIXTEEN_BITS, is_sharded, leaves, peak
+from .places import Place, users_place
+from .tensors import is_layer, leaves
+from .trace import FEATURES, Trace
 
-FEATURES = 64
-
-KEPT_TABLES = 4
-# An attention score 50 below its neighbour is masked. No real score can offset a mask of -6e4.
-HIDING_SCORE, SAFE_SCORE = -50.0, -6e4
+SMALL_BUFFER = 1 << 16
 
 
 @contextlib.contextmanager
-def replaying(captured: ForwardPass) -> Iterator[Patches]:
+def replaying(call: Call, seed: int = 0) -> Iterator[Patches]:
     """Fixes the random state, and afterwards restores the generators and the buffers."""
-    assert captured.call is not None
-    buffers = [(b, b.clone()) for b in captured.call.module.buffers() if b.numel() < 1 << 16]
-    devices = [captured.tokens.device] if captured.tokens.is_cuda else []
-    with (
-        torch.random.fork_rng(devices),
-        torch.no_grad(),
-        captured.call.autocast(),
-        Patches() as patches,
-    ):
-        torch.manual_seed(0)
+    buffers = [(b, b.clone()) for b in call.module.buffers() if b.numel() < SMALL_BUFFER]
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices), torch.no_grad(), Patches() as patches:
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed(seed)
         try:
             yield patches
         finally:
@@ -41,21 +35,35 @@ def replaying(captured: ForwardPass) -> Iterator[Patches]:
                 buffer.copy_(before)
 
 
-def first_non_finite_module(captured: ForwardPass) -> nn.Module | None:
-    if captured.call is None:
-        return None
-    modules = []
+class _NonFiniteFinder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.module: nn.Module | None = None
+        self.place: Place | None = None
 
-    def check(output: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        first = next((tensor for tensor in leaves(output) if tensor.is_floating_point()), None)
-        # A mask of minus infinity is no fault.
-        if first is not None and not first.max() < float("inf"):
-            modules.append(module)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.place is None and "empty" not in getattr(func, "__name__", "") and _is_bad(result):
+            self.place = users_place()
+        return result
 
-    with replaying(captured) as patches:
-        patches.after(nn.Module, "_call_impl", check)
-        captured.call()
-    return modules[0] if modules else None
+    def after_call(self, output: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if self.module is None and _is_bad(output):
+            self.module = module
+
+
+def _is_bad(value: Any) -> bool:
+    """A mask of minus infinity is no fault."""
+    first = next((t for t in leaves(value) if t.is_floating_point() and t.numel()), None)
+    return first is not None and not first.max() < float("inf")
+
+
+def first_non_finite(call: Call) -> tuple[nn.Module | None, Place | None]:
+    """Returns the first module, and the first line of the user's, that gives NaN or infinity."""
+    with replaying(call) as patches, _NonFiniteFinder() as finder:
+        patches.after(nn.Module, "_call_impl", finder.after_call)
+        call.repeat()
+    return finder.module, finder.place
 
 
 class Replay:
@@ -66,31 +74,17 @@ class Replay:
         self.captured, self.call, self.time_major = captured, captured.call, time_major
         self.tokens = self.oriented(captured.tokens)
         self.source = None if captured.source is None else self.oriented(captured.source)
-        self.is_pooled = "pooled" in captured.class_reading
-        self.weights = list(self.call.module.parameters())
+        self.is_pooled = bool(captured.class_reading and captured.class_reading.pooled)
         self.count = 0
 
     def oriented(self, tensor: Tensor) -> Tensor:
         return tensor.transpose(0, 1) if self.time_major else tensor
 
-    def states(self, tokens: Tensor | None = None, in_source: bool = False) -> Tensor:
+    def states(
+        self, tokens: Tensor | None = None, in_source: bool = False, seed: int = 0
+    ) -> Tensor:
         """Replays the call on `tokens`, and returns the first features of its last output."""
-        self.count += 1
-        original_ids = self.captured.source if in_source else self.captured.tokens
-        assert original_ids is not None
         last: list[Tensor] = []
-        matches = 0
-        # An encoder and a decoder that are given the same tokens look them up in that order.
-        is_second = not in_source and self.source is not None and self.source.equal(self.tokens)
-
-        # Swapped at the lookup, so that masks and positions made from the ids stay as they were.
-        def lookup(original: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-            nonlocal matches
-            if input.shape == original_ids.shape and input.equal(original_ids):
-                matches += 1
-                if tokens is not None and (self.source is None or matches == 1 + is_second):
-                    input = self.oriented(tokens)
-            return original(input, *args, **kwargs)
 
         def keep(output: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
             first = next((tensor for tensor in leaves(output, 2) if tensor.ndim == 3), None)
@@ -104,77 +98,48 @@ class Replay:
                 rows = output[:, None, :FEATURES].to(torch.float32, copy=True)
                 last[:] = [rows.expand(*self.tokens.shape, -1)]
 
-        with replaying(self.captured) as patches:
-            patches.wrap(F, "embedding", lookup)
+        with self._replaying(tokens, in_source, seed) as patches:
             patches.after(nn.Module, "_call_impl", keep)
-            self.call()
+            self.call.repeat()
         return last[0].nan_to_num(0, 0, 0)
 
+    def trace(self, tokens: Tensor | None = None, seed: int = 0, in_fp32: bool = False) -> Trace:
+        trace = Trace(self.captured.tokens.shape, self.tokens.size(1), in_fp32)
+        with self._replaying(tokens, False, seed) as patches, contextlib.ExitStack() as stack:
+            patches.wrap(nn.Module, "_call_impl", trace.call)
+            if in_fp32:  # Some kernels take no fp32, but the angles come before them.
+                stack.enter_context(contextlib.suppress(Exception))
+            with trace:
+                self.call.repeat()
+        return trace
 
-class _AngleAndMaskWatcher(TorchFunctionMode):
-    def __init__(self, length: int, in_fp32: bool) -> None:
-        super().__init__()
-        self.length, self.in_fp32 = length, in_fp32
-        self.angles: list[Tensor] = []
-        self.hiding_score: float | None = None
-        self.saw_16_bits = False
+    def with_other_tokens(self, changed: Tensor, in_source: bool = False) -> Tensor:
+        tokens = self.input_ids(in_source)
+        # Use ids from the batch, since a pretrained embedding may have untrained rows.
+        known = tokens.unique()
+        places = torch.searchsorted(known, tokens.contiguous())
+        return known[(places + len(known) // 2) % len(known)].where(changed, tokens)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if self.in_fp32 and name != "__get__":
-            # One argument at a time, so the model is never held in fp32 as a whole.
-            args, kwargs = tree_map(widened, (args, kwargs))
-            func = Tensor.float if name in ("half", "bfloat16") else func
-            with torch.autocast("cuda" if torch.cuda.is_initialized() else "cpu", enabled=False):
-                result = func(*args, **kwargs)
-        else:
-            result = func(*args, **kwargs)
-            self.saw_16_bits |= getattr(result, "dtype", None) in SIXTEEN_BITS
-        if name in ("cos", "polar") and len(self.angles) < KEPT_TABLES:
-            self.angles.append(args[1 if name == "polar" else 0].double().cpu())
-        elif name == "softmax" and args:
-            self._look_at(args[0])
-        elif name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
-            self._look_at(kwargs.get("attn_mask", args[3] if len(args) == 4 else None))
-        return result
+    def input_ids(self, in_source: bool) -> Tensor:
+        return self.source if in_source and self.source is not None else self.tokens
 
-    def _look_at(self, scores: Tensor | None) -> None:
-        if scores is None or scores.shape[-2:] != (self.length, self.length) or self.length < 4:
-            return
-        if scores.is_floating_point():
-            # Each position's attention score for the next position, and for itself.
-            ahead, itself = scores.diagonal(1, -2, -1).float(), scores.diagonal(0, -2, -1).float()
-            score = ahead.median().item()
-            if score > SAFE_SCORE and (ahead - itself[..., :-1]).median() < HIDING_SCORE:
-                self.hiding_score = score
+    @contextlib.contextmanager
+    def _replaying(self, tokens: Tensor | None, in_source: bool, seed: int) -> Iterator[Patches]:
+        self.count += 1
+        original_ids = self.oriented(self.input_ids(in_source))
+        matches = 0
+        # An encoder and a decoder that are given the same tokens look them up in that order.
+        is_second = not in_source and self.source is not None and self.source.equal(self.tokens)
 
+        # Swapped at the lookup, so that masks and positions made from the ids stay as they were.
+        def lookup(original: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+            nonlocal matches
+            if input.shape == original_ids.shape and input.equal(original_ids):
+                matches += 1
+                if tokens is not None and (self.source is None or matches == 1 + is_second):
+                    input = self.oriented(tokens)
+            return original(input, *args, **kwargs)
 
-def widened(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
-        return torch.float32 if value in SIXTEEN_BITS else value
-    return value.float() if isinstance(value, Tensor) and value.dtype in SIXTEEN_BITS else value
-
-
-def compare_with_fp32(replay: Replay) -> dict[str, Any]:
-    length = replay.tokens.size(1)
-    as_is = _AngleAndMaskWatcher(length, in_fp32=False)
-    in_fp32 = _AngleAndMaskWatcher(length, in_fp32=True)
-    replay.count += 1
-    with replaying(replay.captured), as_is:
-        replay.call()
-    results = {"hiding_score": as_is.hiding_score, "length": length}
-    if as_is.angles:
-        results["longest_angle_axis"] = max(n for table in as_is.angles for n in (1, *table.shape))
-        results["largest_angle"] = max(peak(table) for table in as_is.angles)
-    # A replay that failed half way would leave other ranks waiting for their shards.
-    if not as_is.saw_16_bits or not as_is.angles or any(map(is_sharded, replay.weights)):
-        return results
-    # Some kernels take no fp32, but the angles come before them.
-    with replaying(replay.captured), contextlib.suppress(Exception), in_fp32:
-        replay.call()
-    errors = [
-        (narrow - exact).abs().max().item()
-        for narrow, exact in zip(as_is.angles, in_fp32.angles, strict=False)
-        if narrow.shape == exact.shape and exact.abs().max() >= 8
-    ]
-    return results | {"angle_error": max(errors, default=0.0)}
+        with replaying(self.call, seed) as patches:
+            patches.wrap(F, "embedding", lookup)
+            yield patches

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from .calls import Call
+from .hooks import Call, Hooks
 from .passes import PassWatcher
 from .patching import Patches
-from .replay import widened
-from .tensors import is_sharded, leaves
+from .record import MoELayer, Pass
+from .tensors import is_sharded, leaves, widened
 
 _SORTS = ("sort", "argsort")
 _PICKS = ("topk", "argmax", "max", "multinomial", *_SORTS)
@@ -85,7 +85,7 @@ class _Picks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        with self.patches.recording_errors():
+        with self.patches.observing():
             name = getattr(func, "__name__", "")
             if name in _PICKS and args and _is_along_last_axis(name, args, kwargs or {}):
                 return self._picked(name, args[0], result)
@@ -135,21 +135,24 @@ class _MoELayer:
     routers: list[str]
     call: Call
     active: int = 0
-    loads: list[tuple[dict[str, Any], list[int]]] = field(default_factory=list)  # for each pass
+    loads: list[tuple[Pass, list[int]]] = field(default_factory=list)  # for each pass
 
 
 class RouterWatcher:
-    def __init__(self, patches: Patches, passes: PassWatcher) -> None:
-        self.patches, self.passes = patches, passes
+    def __init__(self, hooks: Hooks, passes: PassWatcher) -> None:
+        self.hooks, self.patches, self.passes = hooks, hooks.patches, passes
         self.moe_layers: dict[nn.Module, _MoELayer] = {}
         self._layouts: MutableMapping[nn.Module, list[ExpertLayout]] = weakref.WeakKeyDictionary()
-        self._picks = _Picks(patches)
-        patches.wrap(nn.Module, "_call_impl", self._call)
+        self._picks = _Picks(self.patches)
+        self.patches.wrap(nn.Module, "_call_impl", self._call)
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         routings, picks = [], self._picks
-        if picks.pin or (self.passes.current and not self.passes.paused):
-            with self.patches.recording_errors():
+        is_watched = self.passes in self.hooks.listeners and not self.hooks.paused
+        # Replicas run side by side, and their picks would be mixed up.
+        is_replica = getattr(module, "_is_replica", False)
+        if picks.pin or (is_watched and self.passes.current and not is_replica):
+            with self.patches.observing():
                 routings = self._routings(module)
         if not routings:
             return original(module, *args, **kwargs)
@@ -161,9 +164,9 @@ class RouterWatcher:
         finally:
             picks.routings = outer
         if picks.pin is None and (routing := next((r for r in routings if r.is_moe), None)):
-            with self.patches.recording_errors():
+            with self.patches.observing():
                 args, kwargs = tree_map(_detached, (args, kwargs))
-                self._note(routing, Call(module, args, kwargs, torch.no_grad))
+                self._note(routing, Call(module, args, kwargs))
         return output
 
     def _routings(self, module: nn.Module) -> list[_Routing]:
@@ -208,14 +211,13 @@ class RouterWatcher:
             known = first.setdefault(nth_pick, indices.clone())
             return known.clone() if known.shape == indices.shape else indices
 
-        with Patches() as patches:
-            if self.moe_layers:
-                self._picks.pin = pin
-                patches.callback(setattr, self._picks, "pin", None)
-                patches.wrap(nn.Module, "_call_impl", self._call)
+        self._picks.pin = pin if self.moe_layers else None
+        try:
             yield
+        finally:
+            self._picks.pin = None
 
-    def describe(self, may_call: bool) -> list[dict[str, Any]]:
+    def describe(self, may_call: bool) -> list[MoELayer]:
         names = self.passes.names()
         return [
             _describe(module, moe, names, may_call)
@@ -228,9 +230,7 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _describe(
-    module: nn.Module, moe: _MoELayer, names: dict[Any, str], may_call: bool
-) -> dict[str, Any]:
+def _describe(module: nn.Module, moe: _MoELayer, names: dict[Any, str], may_call: bool) -> MoELayer:
     weights, layout = dict(module.named_parameters()), moe.layout
     # A router's bias and earlier layers belong to it.
     holders = {n.split(".")[0] for n in moe.routers} - {n.split(".")[0] for n in layout.experts}
@@ -238,20 +238,25 @@ def _describe(
     parts = [n for n, p in weights.items() if n.split(".")[0] in holders or p.shape == bias_shape]
     steps: dict[int, Tensor] = {}
     for entry, loads in moe.loads:
-        if "backward" in entry:
-            steps[entry["step"]] = steps.get(entry["step"], 0) + torch.tensor(loads)
+        if entry.backward is not None:
+            steps[entry.step] = steps.get(entry.step, 0) + torch.tensor(loads)
     pull = None
     if may_call:
         with contextlib.suppress(Exception):  # Some kernels take no fp32.
             pull = _pull(moe.call, [weights[name] for name in moe.routers])
-    groups = {"routers": moe.routers, "parts": parts, "experts": layout.experts}
-    named = {key: [names[weights[n]] for n in ns if n in weights] for key, ns in groups.items()}
-    return named | {
-        "layer": names[module],
-        "active": moe.active,
-        "loads": [load.tolist() for load in steps.values()],
-        "pull": pull,
-    }
+
+    def named(group: list[str]) -> list[str]:
+        return [names[weights[name]] for name in group if name in weights]
+
+    return MoELayer(
+        name=names[module],
+        routers=named(moe.routers),
+        parts=named(parts),
+        experts=named(layout.experts),
+        active=moe.active,
+        loads=[load.tolist() for load in steps.values()],
+        pull=pull,
+    )
 
 
 def _pull(call: Call, routers: list[Tensor]) -> float | None:

@@ -1,9 +1,9 @@
 """What the recorded rows show: which axis is time, and where the padding is. Needs no torch."""
 
-from itertools import takewhile
-from typing import Any
+from itertools import pairwise, takewhile
 
-Rows = list[list[int]]
+from .record import Pass, Rows
+
 MIN_RUN = 3
 
 
@@ -22,20 +22,20 @@ def transposed(rows: Rows) -> Rows:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-def is_time_major(entries: list[dict[str, Any]]) -> bool | None:
+def is_time_major(passes: list[Pass]) -> bool | None:
     """Whether batches are [time, batch], going by targets or padding. None if nothing tells."""
-    for entry in entries:
-        tokens, pooled = entry["tokens"], entry.get("classifier", {}).get("pooled", ())
-        if entry.get("count"):
-            down = agreement(transposed(tokens), transposed(entry["targets"]), 1)
-            if max(down, along := agreement(tokens, entry["targets"], 1)) > 0.9:
+    for forward in passes:
+        tokens, pooled = forward.tokens, forward.classifier.pooled if forward.classifier else []
+        if forward.logits and forward.logits.count and (targets := forward.logits.targets):
+            down = agreement(transposed(tokens), transposed(targets), 1)
+            if max(down, along := agreement(tokens, targets, 1)) > 0.9:
                 return down > along
         elif len(tokens) != len(tokens[0]) and len(pooled) in (len(tokens), len(tokens[0])):
             return len(pooled) != len(tokens)
-    if any(entry["is_transformers"] for entry in entries):
+    if any(forward.is_transformers for forward in passes):
         return False
     for is_down in (False, True):
-        batches = (transposed(e["tokens"]) if is_down else e["tokens"] for e in entries)
+        batches = (transposed(p.tokens) if is_down else p.tokens for p in passes)
         # Across the batch, start tokens and shared prompts form runs too. Pads come last.
         rows = [row for batch in batches for row in batch if len(set(row)) > MIN_RUN]
         if (pad := padding_id(rows)) is not None and any(row[-1] == pad for row in rows):
@@ -43,14 +43,16 @@ def is_time_major(entries: list[dict[str, Any]]) -> bool | None:
     return None
 
 
-def orient(entry: dict[str, Any], time_major: bool) -> None:
-    """Makes all the tables of a forward pass [batch, time]."""
-    for holder in (entry, entry.get("classifier", {})):
-        if "row_weights" in holder:
-            holder["row_weights"] = holder["row_weights"][time_major]
-        for key in ("tokens", "targets", "source") if time_major else ():
-            if key in holder:
-                holder[key] = transposed(holder[key])
+def put_batch_first(forward: Pass) -> None:
+    """Turns all the tables of a [time, batch] forward pass into [batch, time]."""
+    forward.tokens, forward.source = transposed(forward.tokens), transposed(forward.source)
+    for reading in filter(None, (forward.logits, forward.classifier)):
+        reading.targets, reading.row_weights = transposed(reading.targets), reading.column_weights
+
+
+def continues(earlier: list[int], row: list[int]) -> bool:
+    """Whether `row` is a step of generation: one token, or the earlier row and one more."""
+    return len(row) == 1 or row[:-1] in (earlier, earlier[1:])
 
 
 def run_length(row: list[int], token: int | None) -> int:
@@ -81,3 +83,13 @@ def padding_id(rows: Rows, declared: int | None = None) -> int | None:
 def batch_hash(rows: Rows) -> int:
     """Returns a hash that is the same in every launch of the script."""
     return hash(tuple(map(tuple, rows)))
+
+
+def first_peak(lrs: list[float]) -> float:
+    """The top of a schedule's first hill. Past the end of its run, a formula may climb higher."""
+    highest = lrs[0]
+    for before, after in pairwise(lrs):
+        if lrs[0] < highest > after / 0.9 and after < before:
+            break
+        highest = max(highest, after)
+    return highest

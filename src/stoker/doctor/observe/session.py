@@ -1,67 +1,59 @@
-"""Observing a whole script, in each of its processes that runs a model."""
+"""One launch of the script under the doctor, which reads the record from another process."""
 
 import os
 import sys
+import threading
+from pathlib import Path
 from typing import Any
 
-from .fast_forward import FastForward
-from .observer import Observer
-from .reporting import Reporter
+import torch
+
+from .fast_forward import stop_before_reaching_out
+from .hooks import Hooks, Listener
 
 
-class Session(Reporter):
+def _without_compiling(original: Any, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Compiling is switched off, but its wrapper stays, since it shows in a checkpoint's keys."""
+    compiled = original(model, *args, **kwargs)
+    is_bare = compiled is model and isinstance(model, torch.nn.Module)
+    return torch._dynamo.disable(model) if is_bare else compiled
+
+
+class Session(Listener):
     def __init__(self, folder: str, settings: dict[str, Any]) -> None:
-        super().__init__(folder, settings)
-        self.observer = Observer(self._write, self._enough)
-        self._is_over = False
-        self._fast_forward: FastForward | None = None
+        self.folder, self.settings, self.pid = Path(folder), settings, os.getpid()
+        self.hooks = Hooks()
+        self.record = self.hooks.record
+        self._ending = threading.Lock()
+        self._is_guarded = False
+        self.hooks.patches.wrap(torch, "compile", _without_compiling)
 
-    def _write(self) -> None:
-        self.write(self.observer.record)
+    def write(self) -> None:
+        partial = self.folder / f"partial-{os.getpid()}-{threading.get_ident()}"
+        partial.write_text(self.record.to_json())
+        partial.replace(self.folder / f"record-{os.getpid()}.json")
 
-    def _finish(self, with_peers: bool) -> None:
-        if not self._is_over:
-            self._is_over = True
-            self.observer.finish(with_peers, may_restart_data=True)
+    def guard(self) -> None:
+        """Ends the script before it can send out weights that are not really trained."""
+        if not self._is_guarded:
+            self._is_guarded = True
+            stop_before_reaching_out(lambda: self.end("outside"))
 
-    def _enough(self) -> None:
-        record = self.observer.record
-        # A NaN or a bad id may stop one rank alone, which must then not wait for the others.
-        is_orderly = "non_finite" not in record and "out_of_range" not in record
-        self._finish(with_peers=is_orderly)
-        if not (is_orderly and self.settings.get("fast_forward") and self._start_fast_forward()):
-            self._end()
+    def end(self, why: str) -> None:
+        """Ends without unwinding, so that no `finally` of the script gets to run."""
+        with self._ending:  # Any other thread that gets here waits for the process to be killed.
+            self.conclude(why)
+            self.record.finished, self.record.ended = True, why
+            self.write()
+            self.sleep()
 
-    def _start_fast_forward(self) -> bool:
-        record, captured = self.observer.record, self.observer.captured()
-        optimizers = list(self.observer.steps.optimizers)
-        if record["ranks"] > 1 or not optimizers or captured is None or captured.call is None:
-            return False
-        with self.observer.patches.recording_errors():
-            self._fast_forward = FastForward(captured, optimizers, record, self._end)
-            # From here on an error may be the stand-in's doing, and is not held against the script.
-            record["fast_forward"] = {"ended": "error"}
-            self._write()
-            self._fast_forward.start(self.settings["fast_forward"])
-            return True
-        return False
+    def conclude(self, why: str) -> None:
+        """Completes the record."""
 
-    def _complete(self) -> None:
-        if self._fast_forward is not None:
-            self.observer.record["fast_forward"] = dict(self._fast_forward.facts)
-        self.observer.record["finished"] = True
-        self._write()
-
-    def _end(self) -> None:
-        """Ends without unwinding, so that no `finally` of the script gets to save anything."""
-        self._complete()
-        self.sleep()
+    def sleep(self) -> None:
+        """Blocks until the doctor kills the process."""
+        threading.Event().wait()
 
     def at_exit(self) -> None:
-        record = self.observer.record
-        if self._fast_forward is not None:
-            if os.getpid() == self._fast_forward.pid:
-                self._fast_forward.end("error" if hasattr(sys, "last_value") else "done")
-        elif record["passes"] or record["steps"]:
-            self._finish(with_peers=False)
-            self._complete()
+        if self.hooks.optimizers:
+            self.end("error" if hasattr(sys, "last_value") else "exit")

@@ -30,13 +30,13 @@ def start(folder: str) -> None:
 
 
 def _observe(folder: str) -> None:
+    from .examination import Examination
     from .restart import FromTheSave, UpToTheSave
-    from .session import Session
-    from .twin import Twin
+    from .twin import TwinRun
 
     settings = json.loads(os.environ.get("STOKER_DOCTOR_SETTINGS", "{}"))
-    kinds: Any = {"twin": Twin, "up_to_the_save": UpToTheSave, "from_the_save": FromTheSave}
-    atexit.register(kinds.get(settings.get("experiment"), Session)(folder, settings).at_exit)
+    kinds: Any = {"twin": TwinRun, "up_to_the_save": UpToTheSave, "from_the_save": FromTheSave}
+    atexit.register(kinds.get(settings.get("experiment"), Examination)(folder, settings).at_exit)
 
 
 def _announce_the_end(folder: str) -> None:

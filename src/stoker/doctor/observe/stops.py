@@ -4,10 +4,10 @@ import contextvars
 import json
 import os
 import re
-import sys
-import sysconfig
 from collections.abc import Callable
 from typing import Any, Literal
+
+from .places import users_place
 
 STOPS_FILE = "stops.jsonl"
 REFUSAL = "Stopped by stoker doctor"
@@ -58,12 +58,5 @@ def call_until_stopped(call: Callable[[], Any], instead: Any) -> Any:
 
 
 def _users_line() -> str | None:
-    """The innermost line that is in no library. A library's own thread has none."""
-    not_users = ("<", sysconfig.get_path("stdlib"), __file__.rpartition("/")[0])
-    frame: Any = sys._getframe()
-    while frame is not None:
-        name = frame.f_code.co_filename
-        if not name.startswith(not_users) and "-packages/" not in name:
-            return f"{name.removeprefix(os.getcwd() + '/')}:{frame.f_lineno}"  # noqa: PTH109
-        frame = frame.f_back
-    return None
+    place = users_place()
+    return place and f"{place.file.removeprefix(os.getcwd() + '/')}:{place.line}"  # noqa: PTH109

@@ -1,13 +1,16 @@
 """Small questions about tensors, asked without copying large ones."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 SAMPLED_ELEMENTS = 4096
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -29,6 +32,34 @@ def leaves(value: Any, depth: int = 4) -> Iterator[Tensor]:
 def _fields(value: Any) -> list[Any]:
     names = [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     return [getattr(value, name) for name in names]
+
+
+def mapped(function: Callable[[Tensor], Any], value: Any, depth: int = 4) -> Any:
+    """Copies a model's output, of any class and with any extra keys, with its tensors replaced."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if not depth or isinstance(value, torch.nn.Module) or next(leaves(value, depth), None) is None:
+        return value
+    if isinstance(value, (list, tuple)):
+        items = [mapped(function, item, depth - 1) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    result = copy.copy(value)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            result[key] = mapped(function, item, depth - 1)
+    elif dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+        for name, item in getattr(value, "__dict__", {}).items():
+            vars(result)[name] = mapped(function, item, depth - 1)
+    return result
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def is_layer(module: torch.nn.Module | None) -> bool:
+    has_weight = isinstance(getattr(module, "weight", None), Tensor)
+    return module is not None and has_weight and next(module.children(), None) is None
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -92,6 +123,18 @@ def peak(tensor: Tensor | None) -> float:
     return peaks([tensor])[0]
 
 
+def norm(tensors: Iterable[Tensor | None]) -> float:
+    """Returns the norm of all the tensors together, as clipping takes it."""
+    parts = (plain(tensor) for tensor in tensors if tensor is not None)
+    norms = on_host(torch.linalg.vector_norm(part).float().view(1) for part in parts)
+    return math.hypot(*(value.item() for value in norms))
+
+
+def change(old: Tensor, new: Tensor) -> float:
+    """Returns the largest difference, over the largest old value."""
+    return peak(new - old) / max(peak(old), 1e-30)
+
+
 def _extremes(tensor: Tensor | None) -> Tensor:
     if tensor is None or not (tensor := plain(tensor)).numel() or tensor.is_complex():
         return torch.zeros(1, dtype=torch.float32, device="cpu")
@@ -100,6 +143,12 @@ def _extremes(tensor: Tensor | None) -> Tensor:
 
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float32 if value in SIXTEEN_BITS else value
+    return value.float() if isinstance(value, Tensor) and value.dtype in SIXTEEN_BITS else value
 
 
 def current_autocast(device: torch.device) -> Callable[[], Any]:
@@ -111,7 +160,7 @@ def current_autocast(device: torch.device) -> Callable[[], Any]:
         enabled, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
     else:
         enabled, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
-    return lambda: torch.autocast(kind, dtype, enabled) if enabled else torch.no_grad()
+    return lambda: torch.autocast(kind, dtype) if enabled else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from stoker.doctor.observe.record import Record
 from stoker.doctor.observe.stops import REFUSAL
 from stoker.doctor.sandbox import scratch
 from stoker.doctor.sandbox.scratch import launched_rank
@@ -126,11 +127,11 @@ class Child:
             self.status = int(self._supervisor.stdout.readline() or 1)
         return self.status is not None
 
-    def records(self) -> dict[int, dict[str, Any]]:
+    def records(self) -> dict[int, Record]:
         """Returns the records by process id. Rank 0 also sees those of the other local ranks."""
         folders = self.folder.name if launched_rank() else "[0-9]*"
         return {
-            int(path.stem.removeprefix("record-")): json.loads(path.read_bytes())
+            int(path.stem.removeprefix("record-")): Record.from_json(path.read_bytes())
             for path in self.folder.parent.glob(f"{folders}/record-*.json")
         }
 
@@ -188,7 +189,7 @@ def running(
 @dataclass
 class Outcome:
     ending: Ending
-    record: dict[str, Any]
+    record: Record | None
     status: int | None
     tail: str
 
@@ -196,7 +197,7 @@ class Outcome:
 def watch(child: Child, timeout: float, on_progress: Callable[[int], None]) -> Outcome:
     ending = _wait(child, timeout, on_progress)
     record = _main_record(child.records())[1]
-    if "fast_forward" in record:  # It starts only once the examination is complete.
+    if record and record.fast_forward:  # It starts only once the examination is complete.
         ending = "enough"
     outcome = Outcome(ending, record, child.status, child.tail())
     if (rank := launched_rank()) is not None:
@@ -208,15 +209,15 @@ def watch(child: Child, timeout: float, on_progress: Callable[[int], None]) -> O
     return outcome
 
 
-def _main_record(records: dict[int, dict[str, Any]]) -> tuple[int, dict[str, Any]]:
+def _main_record(records: dict[int, Record]) -> tuple[int, Record | None]:
     """Picks the record that stands for the whole run, and returns it with its process id."""
 
     def priority(pid: int) -> tuple[int, ...]:
         record = records[pid]
-        return bool(record["steps"]), record["finished"], -record["rank"], len(record["steps"])
+        return bool(record.steps_taken), record.finished, -record.rank, record.steps_taken
 
     pid = max(records, key=priority, default=0)
-    return pid, records.get(pid, {})
+    return pid, records.get(pid)
 
 
 def _wait(child: Child, timeout: float, on_progress: Callable[[int], None]) -> Ending:
@@ -224,14 +225,15 @@ def _wait(child: Child, timeout: float, on_progress: Callable[[int], None]) -> E
     reserve = min(RESERVED_BYTES, shutil.disk_usage(child.folder).free // 4)
     while not child.wait(POLL_SECONDS):
         pid, record = _main_record(child.records())
-        on_progress(len(record.get("steps", ())))
-        if record.get("finished") and ("fast_forward" in record or "result" in record):
+        record = record or Record()
+        on_progress(record.steps_taken)
+        if record.finished and (record.fast_forward or record.twin or record.launch):
             return "enough"
         # A process that exits without having stepped may only have prepared the data.
-        if record.get("finished") and (record["steps"] or not child.marked("exiting", pid)):
+        if record.finished and (record.steps_taken or not child.marked("exiting", pid)):
             # A rank that has stopped alone, as at a NaN, leaves rank 0 waiting for ever.
             rank_0_deadline = min(rank_0_deadline, time.monotonic() + DYING_SECONDS)
-            if record["rank"] <= (launched_rank() or 0) or time.monotonic() > rank_0_deadline:
+            if record.rank <= (launched_rank() or 0) or time.monotonic() > rank_0_deadline:
                 return _after_finishing(child, pid)
         if time.monotonic() > deadline:
             return "timeout"

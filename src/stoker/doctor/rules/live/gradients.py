@@ -2,15 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from statistics import median
 
 from stoker.doctor.findings import Finding, Inapplicable, Skipped
+from stoker.doctor.observe.record import Pass, Step
+from stoker.doctor.rules.live import limits
 from stoker.doctor.rules.live.preference import pairs_of
-from stoker.doctor.rules.live.run import Run, applies_to, row_weights
+from stoker.doctor.rules.live.run import Run, first, first_names, row_weights
 from stoker.i18n import Message
-
-CANCELLED = 1e-4  # the largest gradient over the largest row weight, below which pairs cancel
-NEGLIGIBLE_WEIGHT = 1e-5  # summed over a batch's tokens; a plain mean gives 1
 
 _CAUSES = {
     "policy": Message(
@@ -32,19 +31,17 @@ _DETACHED = Message(
     "torch.tensor(loss). Setting requires_grad on the loss hides the error and fixes nothing."
 )
 
-UNEQUAL = 1.1  # the ratio of two micro-batches' target counts
-
 
 def no_gradient(run: Run) -> Iterator[Finding]:
     steps = run.need_steps(2)
     parameters = run.parameters
-    if not any(step.get("optimised") for step in steps):
+    if not any(step.optimised for step in steps):
         raise Inapplicable("no parameter is trainable")
-    arrived = any(param.get("largest_gradient") for param in parameters) or any(
-        step["largest_gradient"] or any(any(backward["after"]) for backward in step["backwards"])
+    arrived = any(param.largest_gradient for param in parameters) or any(
+        step.largest_gradient or any(any(backward.after) for backward in step.backwards)
         for step in steps
     )
-    if not run.record.get("backwards") and not arrived:
+    if not run.record.backwards and not arrived:
         message = Message(
             "The optimizer took {count} steps, and backward() was never called.", count=len(steps)
         )
@@ -66,18 +63,21 @@ def _weights_are_negligible(run: Run) -> bool:
     """Whether the rows' loss weights vanish, as with tied pairs or zero advantages."""
     if run.task == "preference":
         weight = max((abs(w) for entry in run.passes for w in row_weights(entry)), default=0)
-        gradient = max((p.get("largest_gradient", 0) for p in run.need("parameters")), default=0)
-        return gradient < CANCELLED * weight
+        gradient = max((p.largest_gradient for p in run.need_parameters()), default=0)
+        return gradient < limits.CANCELLED * weight
     return run.task == "policy" and all(
-        max(map(abs, row_weights(entry)), default=0) * entry.get("count", 0) < NEGLIGIBLE_WEIGHT
+        max(map(abs, row_weights(entry)), default=0) * (entry.logits.count if entry.logits else 0)
+        < limits.NEGLIGIBLE_WEIGHT
         for entry in run.passes
     )
 
 
-def has_no_target(run: Run, entry: dict) -> bool:
+def has_no_target(run: Run, entry: Pass) -> bool:
     """Whether every label was ignored: seen in cross_entropy, or from a zero gradient and loss."""
-    is_masked_out = entry.get("count") == 0 and entry.get("zero_loss") and run.task != "policy"
-    return bool(entry.get("all_ignored") or is_masked_out)
+    is_masked_out = (
+        entry.logits and not entry.logits.count and entry.zero_loss and run.task != "policy"
+    )
+    return bool(entry.all_ignored or is_masked_out)
 
 
 def _has_a_known_cause(run: Run) -> bool:
@@ -88,8 +88,9 @@ def _has_a_known_cause(run: Run) -> bool:
 
 
 def _ignored_input(run: Run) -> Iterator[Finding]:
-    results = run.record.get("experiments") or {}
-    if results.get("source") == 0 and results["input"]:
+    if (results := run.record.replays) is None:
+        return
+    if results.source == 0 and results.input:
         message = Message(
             "Changing every source token leaves the decoder's output exactly as it was. It learns "
             "to write without reading."
@@ -98,7 +99,7 @@ def _ignored_input(run: Run) -> Iterator[Finding]:
             "Pass the encoder's states to the decoder's cross-attention, and check that the "
             "source's mask is not inverted."
         )
-    elif results.get("input") == 0:
+    elif results.input == 0:
         message = Message(
             "Changing every token but the first leaves the output that the loss reads exactly as "
             "it was. The model can only learn how common each answer is."
@@ -109,26 +110,34 @@ def _ignored_input(run: Run) -> Iterator[Finding]:
         )
     else:
         return
-    yield Finding("no-gradient", "error", message, fix, {"effect": 0.0})
+    yield Finding("no-gradient", "error", message, fix, {"effect": 0.0}, run.places.model)
+
+
+def _need_later_steps(run: Run) -> list[Step]:
+    """The first step shows nothing: no optimizer was known while its gradients were made."""
+    steps = [step for step in run.need_steps(3)[1:] if step.backwards]
+    if not steps:
+        raise Skipped("no backward pass was seen")
+    return steps
 
 
 def stale_gradients(run: Run) -> Iterator[Finding]:
-    # The first step shows nothing: no optimizer was known while its gradients were made.
-    steps = [step for step in run.need_steps(3)[1:] if step["backwards"]]
-    if not steps:
-        raise Skipped("no backward pass was seen")
-    is_midway = all(map(_is_zeroed_midway, steps))
-    if not is_midway and all(any(step["backwards"][0]["before"]) for step in steps):
+    steps = _need_later_steps(run)
+    is_midway = all(0 in _kept_between_backwards(step) for step in steps)
+    is_stepped = [p for p in run.parameters if p.in_optimizer or p.changed]
+    stale = [param.name for param in is_stepped if param.stale_steps >= len(steps)]
+    if stale and not is_midway:
         problem = Message(
-            "Each backward pass starts on the last step's gradients, so every update is a sum of "
-            "all gradients so far"
+            "In {names}, each backward pass starts on the last step's gradients, so every update "
+            "is a sum of all gradients so far",
+            names=first_names(stale),
         )
-        fix = Message("Call zero_grad() on every optimizer after its step.")
+        fix = Message("After each step, call zero_grad() on every optimizer, or on the model.")
     elif is_midway:
         problem = Message(
             "Gradients are zeroed too soon, between the {count} micro-batches of a step, so only "
             "the last is learned from",
-            count=len(steps[0]["backwards"]),
+            count=len(steps[0].backwards),
         )
         fix = Message("Call zero_grad() once a step, right after step().")
     elif all(map(_is_zeroed_too_early, steps)):
@@ -145,42 +154,103 @@ def stale_gradients(run: Run) -> Iterator[Finding]:
     yield Finding("stale-gradients", "error", message, fix, {"steps": len(steps)})
 
 
-def _is_zeroed_too_early(step: dict[str, Any]) -> bool:
+def _is_zeroed_too_early(step: Step) -> bool:
     # Clipping also gives zeros, when the norm of huge gradients overflows.
-    had_gradients = 0 < max(step["backwards"][-1]["after"], default=0) < 1e15
-    return had_gradients and not step["largest_gradient"] and not step["ratio"]
+    had_gradients = 0 < max(step.backwards[-1].after, default=0) < 1e15
+    return had_gradients and not step.largest_gradient and not step.update_ratio
 
 
-def _is_zeroed_midway(step: dict[str, Any]) -> bool:
-    pairs = itertools.pairwise(step["backwards"])
-    return any(any(earlier["after"]) and not any(later["before"]) for earlier, later in pairs)
+def _kept_between_backwards(step: Step) -> list[float]:
+    """The factors on the gradient from the end of one backward pass to the start of the next."""
+    return [
+        before / after
+        for earlier, later in itertools.pairwise(step.backwards)
+        for after, before in zip(earlier.after, later.before, strict=False)
+        if after
+    ]
 
 
-@applies_to("causal", "masked", "seq2seq")
-def accumulation(run: Run) -> Iterator[Finding]:
-    by_step = itertools.groupby(run.need_losses(), key=lambda entry: entry["step"])
-    groups = [list(entries) for _, entries in by_step]
-    if all(len({entry["count"] for entry in group}) == 1 for group in groups):
-        raise Inapplicable("no step has micro-batches of unequal size")
-    worst = None
-    for group in groups:
-        small, large = (pick(group, key=lambda entry: entry["count"]) for pick in (min, max))
-        size_ratio = large["count"] / small["count"]
-        weight_ratio = small["weight"] / large["weight"]
-        # Under a mean per micro-batch, a token's weight is inverse to its micro-batch's size.
-        is_mean = size_ratio > UNEQUAL and abs(weight_ratio / size_ratio - 1) < 0.04
-        if is_mean and (worst is None or weight_ratio > worst[0]):
-            worst = weight_ratio, small["count"], large["count"]
-    if worst:
-        ratio, fewest, most = worst
+def gradient_sum(run: Run) -> Iterator[Finding]:
+    """At the step, the gradient is one multiple of the sum of its backward passes, used once."""
+    yield from _never_applied(run)
+    steps = _need_later_steps(run)
+    rules = _rescaled_midway, _applied_twice, _applied_uphill, _rescaled_unevenly
+    yield from first(rule(run, steps) for rule in rules)
+
+
+def _never_applied(run: Run) -> Iterator[Finding]:
+    counts = [len(step.backwards) for step in run.record.steps]
+    unused = run.record.backwards - sum(counts)
+    if counts and unused >= max(limits.MANY_BACKWARDS, 4 * max(counts)):
         message = Message(
-            "In one step, micro-batches of {smaller:,} and {larger:,} targets weigh the same, so "
-            "a token of the first counts {ratio:.2f} times as much. The result depends on how the "
-            "batch is split.",
-            smaller=fewest,
-            larger=most,
-            ratio=ratio,
+            "After step {step:,}, {count:,} more backward passes were made, and no step used them.",
+            step=len(counts),
+            count=unused,
         )
-        fix = Message("Use reduction='sum', and divide by the count of targets in the whole step.")
-        evidence = {"weight_ratio": ratio, "targets": [fewest, most]}
-        yield Finding("accumulation", "warning", message, fix, evidence)
+        fix = Message("Call optimizer.step(), and check the condition around it.")
+        yield Finding("gradient-sum", "error", message, fix, {"unused": unused})
+
+
+def _rescaled_midway(run: Run, steps: list[Step]) -> Iterator[Finding]:
+    factors = [
+        factor
+        for step in steps
+        for factor in _kept_between_backwards(step)
+        if factor and abs(factor - 1) > limits.RESCALED
+    ]
+    is_clipped = any(0 < c.backwards < len(step.backwards) for step in steps for c in step.clips)
+    if factors or is_clipped:
+        factor = median(factors or [1.0])
+        message = Message(
+            "Between the {count} micro-batches of a step, the partial sum of the gradients {how}. "
+            "The early micro-batches then count for less than the last.",
+            count=len(steps[0].backwards),
+            how=Message("is multiplied by {factor:.2g}", factor=factor)
+            if factors
+            else Message("is clipped"),
+        )
+        fix = Message(
+            "Clip or scale only once, after the last backward pass (Accelerate: if "
+            "accelerator.sync_gradients)."
+        )
+        yield Finding("gradient-sum", "warning", message, fix, {"factor": factor}, run.places.clip)
+
+
+def _applied_twice(run: Run, steps: list[Step]) -> Iterator[Finding]:
+    if count := min(step.repeats for step in steps):
+        message = Message("{count} tensor(s) are updated twice with each gradient.", count=count)
+        fix = Message(
+            "Give each parameter to one optimizer, once, and call step() once. scaler.step() "
+            "already calls it."
+        )
+        yield Finding("gradient-sum", "warning", message, fix, {"repeats": count})
+
+
+def _applied_uphill(run: Run, steps: list[Step]) -> Iterator[Finding]:
+    # A negative learning rate has its own rule, and a reward may be maximised on purpose.
+    is_uphill = all((step.descent or 0) < 0 <= min(step.lrs, default=0) for step in steps)
+    if is_uphill and any(row.weight > 0 for row in run.rows):
+        message = Message("Each step moves the weights along the gradient, so it raises the loss.")
+        fix = Message("Remove maximize=True, and check the sign of the update.")
+        evidence = {"descent": steps[0].descent}
+        yield Finding("gradient-sum", "error", message, fix, evidence, run.places.optimizer)
+
+
+def _rescaled_unevenly(run: Run, steps: list[Step]) -> Iterator[Finding]:
+    ranges = [step.gradient_factors or [1, 1] for step in steps]
+    if run.record.ranks == 1 and all(
+        most > (1 + limits.RESCALED) * least for least, most in ranges
+    ):
+        least, most = ranges[0]
+        message = Message(
+            "Between backward() and the step, one tensor's gradient is multiplied by {least:.2g} "
+            "and another's by {most:.2g}. The step no longer follows the loss's gradient.",
+            least=least,
+            most=most,
+        )
+        fix = Message(
+            "Clip all the parameters together, by their norm, and zero none before step()."
+        )
+        evidence = {"least": least, "most": most}
+        place = run.places.clip if least else run.places.zero_grad
+        yield Finding("gradient-sum", "note" if least else "warning", message, fix, evidence, place)

@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from stoker.doctor.findings import Finding, Inapplicable, Severity, Skipped
+from stoker.doctor.rules.live import limits
 from stoker.doctor.rules.live.gradients import has_no_target
-from stoker.doctor.rules.live.run import KNOWN, LANGUAGE, Run, applies_to
+from stoker.doctor.rules.live.run import KNOWN, LANGUAGE, Run, applies_to, severity_of
 from stoker.i18n import Message
-
-# Limits on the damping, imbalance and misfit of observe/gradient.py. Cross-entropy gives 0.
-DAMPED, IMBALANCED, MISFIT = 0.7, 0.6, 0.25
-
 
 _MISUSES = {
     "probabilities": Message(
@@ -30,29 +27,61 @@ _USES = Message(
     "regression's input and target need the same shape."
 )
 
-NOTABLE_EMPTY_ROWS = 0.1
-
 
 def wrong_loss(run: Run) -> Iterator[Finding]:
-    calls = run.record.get("loss_calls", {})
-    for name, misuse in calls.items():
-        if misuse:
-            message = Message("{function} {misuse}.", function=name, misuse=_MISUSES[misuse])
-            evidence = {"function": name, "given": misuse}
-            yield Finding("wrong-loss", "error", message, _USES, evidence)
+    calls = [call for call in run.record.loss_calls if call.function != "log_softmax"]
+    for call in calls:
+        if call.misuse:
+            misuse = _MISUSES[call.misuse]
+            message = Message("{function} {misuse}.", function=call.function, misuse=misuse)
+            evidence = {"function": call.function, "given": call.misuse}
+            yield Finding("wrong-loss", "error", message, _USES, evidence, call.place)
+            return
+        if call.label_smoothing > limits.LABEL_SMOOTHING:
+            message = Message(
+                "Label smoothing spreads {share:.0%} of each target over all the classes, so the "
+                "model is taught to be unsure.",
+                share=call.label_smoothing,
+            )
+            fix = Message("Use a label smoothing of 0.1 or less.")
+            yield Finding(
+                "wrong-loss", "warning", message, fix, {"share": call.label_smoothing}, call.place
+            )
             return
     if not (calls and run.task == "classification"):
         yield from _wrong_gradient(run)
 
 
+def loss_precision(run: Run) -> Iterator[Finding]:
+    if not run.record.loss_calls:
+        raise Skipped("none of PyTorch's loss functions was called")
+    for call in run.record.loss_calls:
+        if call.rounding:
+            message = Message(
+                "{function} computes in {dtype}. Against the same logits in fp32, a "
+                "log-probability is off by up to {error:.2g}, and the loss and its gradient are "
+                "rounded with it.",
+                function=call.function,
+                dtype=call.dtype,
+                error=call.rounding,
+            )
+            fix = Message("Cast the logits first: logits.float().")
+            evidence = {"dtype": call.dtype, "error": call.rounding}
+            yield Finding("loss-precision", "warning", message, fix, evidence, call.place)
+            return
+
+
 @applies_to(*LANGUAGE)
 def _wrong_gradient(run: Run) -> Iterator[Finding]:
-    seen = run.need_losses()
+    seen = run.need_readings()
     weights = [row.weight for row in run.rows if row.weight]
     # A reward or a teacher adds terms of its own to the gradient.
     is_plain = run.task != "policy" and not (run.reference_calls and run.task != "preference")
-    measured = {key: median(e[key] for e in seen) for key in ("damping", "imbalance", "misfit")}
-    if measured["damping"] > DAMPED:
+    measured = {
+        key: median(getattr(reading, key) for reading in seen)
+        for key in ("damping", "imbalance", "misfit")
+    }
+    if measured["damping"] > limits.DAMPED:
         message = Message(
             "Softmax is applied twice: each target's gradient is multiplied by its own "
             "probability (slope {damping:.2f}, where cross-entropy gives 0). The tokens that the "
@@ -70,19 +99,9 @@ def _wrong_gradient(run: Run) -> Iterator[Finding]:
             "Minimise the negative log-probability. Ignore this if you unlearn on purpose."
         )
         yield Finding("wrong-loss", "error", message, fix, measured)
-    elif run.task == "policy" and weights and not min(weights) < 0 < max(weights):
-        message = Message(
-            "Every one of {count} samples is {direction}, so no baseline is taken from the "
-            "rewards, or the advantage is lost. The signal is mostly noise.",
-            count=len(weights),
-            direction=Message("pushed up") if weights[0] > 0 else Message("pushed down"),
-        )
-        fix = Message(
-            "Subtract the mean reward of each prompt's samples, and check the loss's sign. Ignore "
-            "this if you train on the best samples only."
-        )
-        yield Finding("wrong-loss", "warning", message, fix, measured)
-    elif measured["imbalance"] > IMBALANCED or (is_plain and measured["misfit"] > MISFIT):
+    elif measured["imbalance"] > limits.IMBALANCED or (
+        is_plain and measured["misfit"] > limits.MISFIT
+    ):
         message = Message(
             "The logits' gradient is not softmax minus one-hot, so the loss is not a "
             "cross-entropy over the vocabulary. A row sums to {imbalance:.2f} of its target's "
@@ -94,7 +113,7 @@ def _wrong_gradient(run: Run) -> Iterator[Finding]:
             "Use F.cross_entropy(logits.flatten(0, 1), targets.flatten()). nll_loss needs "
             "log_softmax first. Ignore this if you distil on purpose."
         )
-        severity: Severity = "error" if measured["imbalance"] > IMBALANCED else "warning"
+        severity: Severity = "error" if measured["imbalance"] > limits.IMBALANCED else "warning"
         yield Finding("wrong-loss", severity, message, fix, measured)
 
 
@@ -105,10 +124,12 @@ def label_shift(run: Run) -> Iterator[Finding]:
         return
     if (shift := run.shift) == 1:
         return
+    if run.filler_target is not None:
+        run.need_next_tokens()  # Raises Skipped: `loss-mask` names the cause.
     if shift is None:
         yield from _unrelated_targets(run)
         return
-    if shift > 1 and run.passes[0].get("heads", 0) > 1:
+    if shift > 1 and run.passes[0].heads > 1:
         raise Skipped("the model predicts several tokens ahead, and only its last head was read")
     fraction = run.agreement_by_shift[shift]
     if shift <= 0:
@@ -135,7 +156,7 @@ def label_shift(run: Run) -> Iterator[Finding]:
 
 
 def _masked_and_shifted(run: Run) -> Iterator[Finding]:
-    run.need_losses()
+    run.need_readings()
     if run.mask_token and run.mask_token[1]:
         message = Message(
             "The inputs are masked for a masked model, and the labels are then shifted as for a "
@@ -150,7 +171,7 @@ def _masked_and_shifted(run: Run) -> Iterator[Finding]:
 
 def _unrelated_targets(run: Run) -> Iterator[Finding]:
     has_teacher = run.reference_calls and run.task in ("causal", "seq2seq")
-    if has_teacher or median(reading["misfit"] for reading in run.need_losses()) > MISFIT:
+    if has_teacher or median(reading.misfit for reading in run.need_readings()) > limits.MISFIT:
         run.need_next_tokens()  # Raises Skipped: a teacher's distribution has no single target.
     share = run.agreement_by_shift[1]
     message = Message(
@@ -168,26 +189,31 @@ def _unrelated_targets(run: Run) -> Iterator[Finding]:
 @applies_to(*KNOWN)
 def padding_in_loss(run: Run) -> Iterator[Finding]:
     if run.pad is None:
-        raise Inapplicable("the rows have no padding")
+        raise Inapplicable("no padding was seen")
+    if run.filler_target is not None:
+        run.need_next_tokens()
     total = sum(len(row.trained) for row in run.rows)
     if not run.has_logits and 0 < total <= len(run.rows):
         yield from _pooled_at_padding(run)
         return
-    losses = run.need_losses()
+    losses = run.need_readings()
     # Token classification has a label per token. A softmax over positions, as in span QA, has not.
     has_classes = not run.has_logits
-    if has_classes and (total < 2 * len(run.rows) or losses[0]["imbalance"] > 0.1):
+    if has_classes and (total < 2 * len(run.rows) or losses[0].imbalance > 0.1):
         raise Inapplicable("there is no label for each token")
     # The first pad may be the end token, so only a pad that follows a pad counts.
     padded = sum(
         (target >= 0 if has_classes else target == run.pad) and not row.start <= place < row.end
         for row in run.rows
-        for place, target in enumerate(row.targets or ())
+        for place, target in enumerate(row.targets)
     )
     if run.mask_token and run.task == "masked":  # A masked pad no longer looks like one.
-        padded = sum((row.targets or []).count(run.pad) for row in run.rows)
+        padded = sum(row.targets.count(run.pad) for row in run.rows)
     after_the_end = sum(row.end in row.trained[-1:] for row in run.rows)  # left to `loss-mask`
-    if padded - after_the_end <= len(run.rows) // 2 or (fraction := padded / total) < 0.02:
+    if (
+        padded - after_the_end <= len(run.rows) // 2
+        or (fraction := padded / total) < limits.PADDING_IN_LOSS[0]
+    ):
         return
     message = Message(
         "{fraction:.0%} of the targets are padding (id {pad}); it should be none. They are easy, "
@@ -196,7 +222,7 @@ def padding_in_loss(run: Run) -> Iterator[Finding]:
         pad=run.pad,
     )
     fix = Message("Set the labels to -100 wherever the attention mask is 0.")
-    severity: Severity = "error" if fraction > 0.25 else "warning"
+    severity = severity_of(fraction, limits.PADDING_IN_LOSS)
     yield Finding("padding-in-loss", severity, message, fix, {"share": fraction, "id": run.pad})
 
 
@@ -219,15 +245,15 @@ def _pooled_at_padding(run: Run) -> Iterator[Finding]:
 
 def no_targets(run: Run) -> Iterator[Finding]:
     if run.task == "policy":
-        raise Inapplicable("a sample with no advantage has no target")
+        raise Inapplicable("a policy rightly leaves out samples with no advantage")
     empty_batches = sum(has_no_target(run, entry) for entry in run.passes)
     if not empty_batches:
-        run.need_losses()
+        run.need_readings()
     rows = [row for row in run.rows if row.targets and row.real]
-    fraction = sum(max(row.targets or ()) < 0 for row in rows) / len(rows) if rows else 0.0
+    fraction = sum(max(row.targets) < 0 for row in rows) / len(rows) if rows else 0.0
     fraction = max(fraction, empty_batches / len(run.passes))
     # A short row may by chance have nothing masked.
-    if not empty_batches and fraction < (0.5 if run.task == "masked" else NOTABLE_EMPTY_ROWS):
+    if not empty_batches and fraction < limits.EMPTY_ROWS[run.task == "masked"]:
         yield from _later_empty_batches(run)
         return
     message = Message(
@@ -241,15 +267,15 @@ def no_targets(run: Run) -> Iterator[Finding]:
         "Usually truncation has cut the answer off, or the mask of the prompt covers everything. "
         "Truncate the prompt and not the answer, and drop rows that are left with no target."
     )
-    severity: Severity = "error" if empty_batches or fraction > 0.5 else "warning"
+    severity = "error" if empty_batches else severity_of(fraction, limits.EMPTY_ROWS)
     yield Finding(
         "no-targets", severity, message, fix, {"share": fraction, "batches": empty_batches}
     )
 
 
 def _later_empty_batches(run: Run) -> Iterator[Finding]:
-    if count := run.fast_forward.get("empty_batches"):
-        total, step = run.fast_forward["batches"], run.fast_forward["first_empty"]
+    if count := run.fast_forward.empty_batches:
+        total, step = run.fast_forward.batches, run.fast_forward.first_empty
         message = Message(
             "{count:,} of the next {total:,} batches have no target, the first at step {step:,}. "
             "A mean over no targets is NaN.",

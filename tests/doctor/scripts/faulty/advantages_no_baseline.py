@@ -1,4 +1,4 @@
-"""wrong-loss: rewards are used as they are, so every sample is pushed up."""
+"""advantages: rewards are used as they are, so every sample is pushed up."""
 
 import kit
 

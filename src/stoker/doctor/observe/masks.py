@@ -1,22 +1,20 @@
 """Replaying a captured call with other tokens, to see which positions can see which."""
 
-from typing import Any
+import contextlib
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .replay import Replay, compare_with_fp32
-from .tensors import leaves, peak, without_dropout
+from .places import Place
+from .record import Replays
+from .replay import Replay
+from .tensors import change, is_sharded, leaves, mapped, peak, without_dropout
 
-MAX_REPLAYS = 16
-
-
-def _with_other_tokens(tokens: Tensor, changed: Tensor) -> Tensor:
-    # Use ids from the batch, since a pretrained embedding may have untrained rows.
-    known = tokens.unique()
-    places = torch.searchsorted(known, tokens.contiguous())
-    return known[(places + len(known) // 2) % len(known)].where(changed, tokens)
+MAX_REPLAYS, ROUNDING = 24, 1e-5
+# An attention score 50 below its neighbour is masked. No real score can offset a mask of -6e4.
+HIDING_SCORE, SAFE_SCORE = -50.0, -6e4
 
 
 def _padding_runs(tokens: Tensor, pad: int | None) -> tuple[Tensor, Tensor]:
@@ -43,6 +41,8 @@ class Experiments:
         self.padding = self.left_padding | surely_trailing | ~unmasked
         self.real = unmasked & ~trailing & ~self.left_padding
         self.baseline = torch.empty(0)
+        # A replay that only one rank makes would leave it waiting for the others' shards.
+        self.is_sharded = any(map(is_sharded, replay.call.module.parameters()))
 
     def _find_mask(self) -> tuple[Tensor | None, Tensor]:
         """Finds the padding mask: an argument of zeros and ones that hides at most one token id."""
@@ -64,24 +64,28 @@ class Experiments:
 
     def _effect(self, changed: Tensor, watched: Tensor, in_source: bool = False) -> float | None:
         """Replaces the `changed` tokens, and returns how far the `watched` outputs move."""
-        tokens = _with_other_tokens(self._input_ids(in_source), changed)
+        tokens = self.replay.with_other_tokens(changed, in_source)
         return self._change(tokens, watched & changed.any(1, keepdim=True), in_source)
-
-    def _input_ids(self, in_source: bool) -> Tensor:
-        return self.replay.source if in_source and self.replay.source is not None else self.tokens
 
     def _change(self, tokens: Tensor, watched: Tensor, in_source: bool = False) -> float | None:
         if not watched.any():
             return None
-        change = self.replay.states(tokens, in_source) - self.baseline
-        return peak(change[watched]) / max(peak(self.baseline[watched]), 1e-30)
+        return change(self.baseline[watched], self.replay.states(tokens, in_source)[watched])
+
+    def _origin(self, changed: Tensor, watched: Tensor, noise: float) -> Place | None:
+        """Finds where the `changed` tokens first reach the `watched` outputs."""
+        if self.is_sharded:
+            return None
+        other = self.replay.trace(self.replay.with_other_tokens(changed))
+        output = self.replay.trace().first_difference(other, self.replay.oriented(watched), noise)
+        return output.place if output else None
 
     def _reversal(self, span: Tensor, watched: Tensor, in_source: bool = False) -> float | None:
         """Reverses a span of each row. Without position encoding, no other output changes."""
-        tokens = self._input_ids(in_source).clone()
+        tokens = self.replay.input_ids(in_source).clone()
         for row, row_span in zip(tokens, span, strict=True):
             row[row_span] = row[row_span].flip(0)
-        is_new = (tokens != self._input_ids(in_source)).any(1, keepdim=True)
+        is_new = (tokens != self.replay.input_ids(in_source)).any(1, keepdim=True)
         baseline = self.baseline
         try:
             with without_dropout(self.replay.call.module):  # Dropout masks depend on position.
@@ -90,7 +94,7 @@ class Experiments:
         finally:
             self.baseline = baseline
 
-    def run(self, has_target: Tensor | None, in_step_with_peers: bool) -> dict[str, Any]:
+    def run(self, has_target: Tensor | None, in_step_with_peers: bool) -> Replays:
         try:
             return self._run(has_target)
         finally:
@@ -98,7 +102,9 @@ class Experiments:
             while in_step_with_peers and self.replay.count < MAX_REPLAYS:
                 self.replay.states()
 
-    def _run(self, has_target: Tensor | None) -> dict[str, Any]:
+    def _run(self, has_target: Tensor | None) -> Replays:
+        with_cached_weights = self.replay.states()
+        torch.clear_autocast_cache()
         self.baseline, real = self.replay.states(), self.real
         is_classifier = bool(self.replay.captured.class_reading)
         scored = has_target if has_target is not None and is_classifier else real
@@ -112,55 +118,118 @@ class Experiments:
         if has_target is not None and not predicting.any():
             predicting = has_target & (has_target.cumsum(1) == 1)
             late = real & (has_target.cumsum(1) > 1)
-        results = {
-            "noise": peak(self.replay.states() - self.baseline) / max(peak(self.baseline), 1e-30),
+        odd_rows = torch.zeros_like(real)
+        odd_rows[1::2] = True
+        # BatchNorm mixes rows by design.
+        modules = self.replay.call.module.modules()
+        mixes_rows = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in modules)
+        other_rows = self.replay.with_other_tokens(odd_rows)
+        results = Replays(
+            noise=change(self.baseline, self.replay.states()),
             # A classifier's first token is the same in every row, and tells it nothing.
-            "input": self._effect(real & (nth_real > 1), scored),
-            "past": self._effect(real & (nth_real % 2 == 1), real & (nth_real % 2 == 0)),
-            "future": None if is_classifier else self._effect(late, predicting),
-            "left_padding": self._effect(self.left_padding, real),
-            "other_row": self._other_rows(scored),
-            "has_mask": self.mask is not None,
-        }
+            input=self._effect(real & (nth_real > 1), scored),
+            past=self._effect(real & (nth_real % 2 == 1), real & (nth_real % 2 == 0)),
+            future=None if is_classifier else self._effect(late, predicting),
+            left_padding=self._effect(self.left_padding, real),
+            other_row=None
+            if mixes_rows or len(real) < 2
+            else self._change(other_rows, scored & ~odd_rows),
+            stale_cache=change(self.baseline, with_cached_weights),
+            has_mask=self.mask is not None,
+            length=self.tokens.size(1),
+        )
         # Padding on the right cannot reach a model that only looks back.
-        may_read_padding = is_classifier or results["future"]
-        results["padding"] = self._effect(self.padding, scored) if may_read_padding else None
+        if is_classifier or results.future:
+            results.padding = self._effect(self.padding, scored)
+            if results.padding and self._is_alike_without_padding(scored):
+                results.padding = 0.0
         if (source := self.replay.source) is not None:
             padding = torch.logical_or(*_inner(*_padding_runs(source, self.source_pad)))
-            results["source"] = self._effect(~padding, real, in_source=True)
-            results["padding"] = self._effect(padding, real, in_source=True)
+            results.source = self._effect(~padding, real, in_source=True)
+            results.padding = self._effect(padding, real, in_source=True)
             text = ~torch.logical_or(*_padding_runs(source, self.source_pad))
-            results["order"] = self._reversal(text, real, in_source=True)
+            results.order = self._reversal(text, real, in_source=True)
         elif (documents := self._documents()) is not None:
             first = documents == documents.where(real, documents.max()).amin(1, keepdim=True)
-            results["other_document"] = self._effect(real & first, real & ~first)
-        if source is None and results["future"]:
-            results["order"] = self._reversal(early, late)
+            results.other_document = self._effect(real & first, real & ~first)
+        if source is None and results.future:
+            results.order = self._reversal(early, late)
         if self.mask is not None and not is_classifier:
-            results |= self._mask_some_tokens(real & (nth_real > 1) & early, real & ~early)
-        return results | compare_with_fp32(self.replay)
+            self._mask_some_tokens(real & (nth_real > 1) & early, real & ~early, results)
+        self._look_inside(results)
+        self._vary_the_seed(results)
+        for name, changed, watched in (
+            ("future", late, predicting),
+            ("other_row", odd_rows, real & ~odd_rows),
+            ("padding", self.padding, real),
+        ):
+            if getattr(results, name) and watched.any():
+                results.places[name] = self._origin(changed, watched, results.noise)
+        return results
 
-    def _other_rows(self, scored: Tensor) -> float | None:
-        modules = self.replay.call.module.modules()
-        if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in modules):
-            return None  # It mixes rows by design.
-        odd = torch.zeros_like(scored)
-        odd[1::2] = True
-        if not odd.any():
-            return None
-        return self._change(_with_other_tokens(self.tokens, odd), scored & ~odd)
+    def _is_alike_without_padding(self, scored: Tensor) -> bool:
+        """A convolution may read padding and come to no harm, if its embedding is zero."""
+        replay, lengths = self.replay, self.real.sum(1)
+        row, length = int(lengths.argmin()), int(lengths.min())
+        if replay.time_major or replay.source is not None or self.is_sharded:
+            return False
 
-    def _mask_some_tokens(self, hidden: Tensor, later: Tensor) -> dict[str, Any]:
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor[:, :length] if tensor.shape == self.tokens.shape else tensor
+
+        call = replace(replay.call, args=mapped(cut, replay.call.args))
+        call.kwargs = mapped(cut, call.kwargs)
+        shorter = Replay(replace(replay.captured, call=call, tokens=cut(self.tokens)), False)
+        with (
+            without_dropout(call.module),
+            contextlib.suppress(Exception),
+        ):  # It may need its length.
+            watched = scored[row, :length]
+            padded, unpadded = replay.states()[row, :length], shorter.states()[row]
+            return bool(watched.any()) and change(padded[watched], unpadded[watched]) < ROUNDING
+        return False
+
+    def _mask_some_tokens(self, hidden: Tensor, later: Tensor, results: Replays) -> None:
         assert self.mask is not None
         before, baseline = self.mask.clone(), self.baseline
         self.mask.data[hidden] = (before[hidden] == 0).to(before.dtype)
         try:
-            self.baseline = masked = self.replay.states()
-            effect = self._effect(hidden, later)
+            self.baseline = self.replay.states()
+            results.masked = self._effect(hidden, later)
+            results.mask_is_used = not self.baseline.equal(baseline)
         finally:
             self.mask.data.copy_(before)
             self.baseline = baseline
-        return {"masked": effect, "mask_is_used": not masked.equal(baseline)}
+
+    def _look_inside(self, results: Replays) -> None:
+        """Reads the attention's mask and the position angles, and repeats the angles in fp32."""
+        trace = self.replay.trace()
+        for attention in trace.attentions if results.length >= 4 else ():
+            results.places.setdefault("attention", attention.place)
+            # Each position's score for the next position, and for itself.
+            ahead, itself = attention.scores.diagonal(1), attention.scores.diagonal()[:-1]
+            if ahead.median() > SAFE_SCORE and (ahead - itself).median() < HIDING_SCORE:
+                results.hiding_score = ahead.median().item()
+        if not trace.angles:
+            return
+        results.places["angles"] = trace.angle_place
+        results.longest_angle_axis = max(n for table in trace.angles for n in (1, *table.shape))
+        results.largest_angle = max(map(peak, trace.angles))
+        if trace.saw_16_bits and not self.is_sharded:
+            tables = zip(trace.angles, self.replay.trace(in_fp32=True).angles, strict=False)
+            for narrow, exact in tables:
+                if narrow.shape == exact.shape and exact.abs().max() >= 8:
+                    results.angle_error = max(results.angle_error, peak(narrow - exact))
+
+    def _vary_the_seed(self, results: Replays) -> None:
+        replay = self.replay
+        results.random_in_training = change(self.baseline, replay.states(seed=1))
+        with without_dropout(replay.call.module):
+            results.random_in_eval_mode = change(replay.states(), replay.states(seed=1))
+            if results.random_in_eval_mode and not self.is_sharded:
+                everywhere = replay.oriented(self.real)
+                output = replay.trace().first_difference(replay.trace(seed=1), everywhere, 0)
+                results.places["random"] = (output.dropout or output.place) if output else None
 
     def _documents(self) -> Tensor | None:
         """Each position's document, if an argument marks several in a row."""
@@ -194,4 +263,5 @@ class Experiments:
         if (steps == 1).float().mean() > 0.5 and ((steps == 1) | (marks <= 1))[:, 1:].all():
             return (marks == 0) & (steps < 0)  # position ids, such as 0 1 2 0 1
         is_numbered = ((steps == 0) | (steps == 1) | (marks == 0)).all() and marks.max() > 1
+        is_numbered &= (steps == 1).float().mean() < 0.25  # Positions may pause at padding.
         return steps == 1 if is_numbered else None  # document ids, such as 1 1 1 2 2
