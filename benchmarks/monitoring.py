@@ -37,7 +37,7 @@ def timed(function, clock=time.perf_counter):
 def time_the_monitor():
     """Every way in: the loop's calls, the hooks, and TensorBoard's writing thread."""
     Recorder.begin, Recorder.before_update = timed(Recorder.begin), timed(Recorder.before_update)
-    for name in ("add_local_loss", "end_compute", "check_step", "end_step"):
+    for name in ("add_local_loss", "stop_compute_timer", "check_step", "end_step"):
         setattr(TrainerMonitor, name, timed(getattr(TrainerMonitor, name)))
     ActivationScales._add = timed(ActivationScales._add)
     register = torch.Tensor.register_post_accumulate_grad_hook

@@ -16,7 +16,7 @@ END, START = 0, 1
 def batches(seed, micro_batch_size):
     sequences = ShuffledSequences(TokenStream(np.arange(100), [(0, 100)]), 8, seed)
     return BatchStream(
-        lambda numbers: Collator(100, micro_batch_size).rank_batch(sequences, numbers), 4
+        lambda numbers: Collator(100, micro_batch_size).batch_for_rank(sequences, numbers), 4
     )
 
 

@@ -48,7 +48,7 @@ def test_loss_and_gradients_are_those_of_each_example_alone(
         ids, trained = map(torch.tensor, chosen.store.read(number))
         logits = theirs(ids[None, :-1]).logits[0]
         expected += F.cross_entropy(logits, ids[1:], reduction="none")[trained[1:]].sum()
-    batch = packing.rank_batch(chosen, Collator(320, micro_batch_size), 32, pack)
+    batch = packing.batch_for_rank(chosen, Collator(320, micro_batch_size), 32, pack)
     loss = sum(ours.next_token_loss(micro_batch) for micro_batch in batch.micro_batches)
     assert_close(loss, expected)
     (loss + expected).backward()

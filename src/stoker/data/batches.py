@@ -91,7 +91,7 @@ class Collator:
             fixed_shapes=compute.compiled,
         )
 
-    def rank_batch(self, sequences: Sequences, indices: range) -> Batch:
+    def batch_for_rank(self, sequences: Sequences, indices: range) -> Batch:
         """Reads this rank's sequences, padded so that all ranks have as many micro-batches."""
         rows = sequences.read(np.array(indices[self.dp_rank :: self.dp_size], np.int64))
         missing = math.ceil(len(indices) / self.dp_size) - len(rows)

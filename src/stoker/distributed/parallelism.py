@@ -124,7 +124,7 @@ class Parallelism:
     @contextlib.contextmanager
     def evaluating(self, model: CausalLM) -> Iterator[None]:
         """Wraps forward passes that have no backward pass. The caller sets `eval()`."""
-        model.refresh_working_weights()
+        model.refresh_16bit_weights()
         may_fall_back = self.compute.may_fall_back_to_fp32
         checked = self._raising_on_overflow if may_fall_back else contextlib.nullcontext
         with self.uncompiled(), checked(model):

@@ -109,7 +109,7 @@ class CausalLM(nn.Module, ABC):
         """
         return AuxiliaryLoss()
 
-    def refresh_working_weights(self) -> None:
+    def refresh_16bit_weights(self) -> None:
         """Refreshes any 16-bit copies of the weights, before a step or an evaluation."""
 
     @contextlib.contextmanager

@@ -71,7 +71,7 @@ class Pretraining(Objective):
         )
 
     def batch(self, indices: range) -> Batch:
-        return self.collate.rank_batch(self.sequences, indices)
+        return self.collate.batch_for_rank(self.sequences, indices)
 
     def validation_batches(self, split: Split, eval_index: int) -> Iterable[Batch]:
         train, streams = self.settings.train, getattr(self.corpus, split)
@@ -144,4 +144,4 @@ def text_batches(sequences: Sequences, indices: range, collate: Collator) -> Ite
     """Splits the sequences into batches of one micro-batch for each rank."""
     stride = collate.micro_batch_size * collate.dp_size
     for start in range(0, len(indices), stride):
-        yield collate.rank_batch(sequences, indices[start : start + stride])
+        yield collate.batch_for_rank(sequences, indices[start : start + stride])

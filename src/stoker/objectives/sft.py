@@ -38,7 +38,7 @@ class SFT(Tuning):
 
     def batch(self, indices: range) -> Batch:
         seq_len, pack = self.settings.train.seq_len, self.settings.data.pack
-        return packing.rank_batch(
+        return packing.batch_for_rank(
             self.examples_at(indices), self.collate, seq_len, pack, self.fixed_length
         )
 
@@ -74,4 +74,4 @@ class SFT(Tuning):
 
 def example_batches(examples: Selection, settings: Settings, collate: Collator) -> Iterator[Batch]:
     for chunk in in_chunks(examples, collate):
-        yield packing.rank_batch(chunk, collate, settings.train.seq_len, settings.data.pack)
+        yield packing.batch_for_rank(chunk, collate, settings.train.seq_len, settings.data.pack)

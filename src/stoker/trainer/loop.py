@@ -55,23 +55,23 @@ class Trainer:
                     loss.backward()
                     for name, value in micro_metrics.items():
                         metrics[name] += value
-            self.monitor.end_compute()
+            self.monitor.stop_compute_timer()
         metrics |= state.auxiliary_loss.end_step()
         loss_scale = state.loss_scaler.value
-        reduced = parallelism.grad_norm_and_sums(model, loss_scale, list(metrics.values()))
-        wait_for_copy = copy_to_cpu_async(reduced)  # The copy to the host runs beside the update.
+        norm_and_sums = parallelism.grad_norm_and_sums(model, loss_scale, list(metrics.values()))
+        wait_for_copy = copy_to_cpu_async(norm_and_sums)  # The copy runs beside the update.
         self.monitor.recorder.before_update(loss_scale, will_update=True)
 
         # Guard, clip and update. `skip` stays on the device, so nothing here waits for the GPU.
-        grad_norm, mean_loss = reduced[:2]  # The loss is the first metric.
+        grad_norm, mean_loss = norm_and_sums[:2]  # `_forward` makes the loss the first metric.
         skip = state.guard.will_skip(mean_loss, grad_norm, state.loss_scaler.overflow_is_expected)
         self._clip_gradients(grad_norm, loss_scale, skip)
         steps = self.settings.train.steps
-        lr_scale = lr_factor(self.settings.schedule, state.step, steps, state.updates)
-        state.optimizers.step(state.step, lr_scale, skip)
+        factor = lr_factor(self.settings.schedule, state.step, steps, state.updates)
+        state.optimizers.step(state.step, factor, skip)
 
         on_host = dict(zip(["grad_norm", *metrics], wait_for_copy(), strict=True))
-        return self._end_step(batch, on_host, self.settings.optim.lr * lr_scale)
+        return self._end_step(batch, on_host, self.settings.optim.lr * factor)
 
     def run(self, progress: RunProgress, diagnosis: LiveDiagnosis, stop: StopRequest) -> int:
         """Trains to the last step. Returns the signal that ended the run early, or 0."""
@@ -151,7 +151,7 @@ class Trainer:
         self.monitor.start_compute()
         self.model.train()
         self._seed_dropout()
-        self.model.refresh_working_weights()
+        self.model.refresh_16bit_weights()
         return micro_batches, weight or 1
 
     def _seed_dropout(self) -> None:

@@ -69,9 +69,9 @@ class TrainerMonitor:
         if weight:
             self.recorder.add_local_loss(loss.detach() / weight)
 
-    def end_compute(self) -> None:
+    def stop_compute_timer(self) -> None:
         if self.recorder.reads_health:
-            self.timing.end_compute()
+            self.timing.stop_compute_timer()
 
     def check_step(
         self, loss: float, grad_norm: float, replay: Callable[[], None], log: RunLog
@@ -204,7 +204,7 @@ class Timing:
     def start_compute(self) -> None:
         self._compute_began = time.perf_counter()
 
-    def end_compute(self) -> None:
+    def stop_compute_timer(self) -> None:
         """Call when the backward passes are done, before waiting for the gradient all-reduce."""
         if self.device.type == "cuda" and self.world.size > 1:
             torch.cuda.current_stream().synchronize()

@@ -59,7 +59,7 @@ def check_fast_path(state: TrainState) -> None:
     problem, error = None, math.nan
     with _zeros_filled(model):
         model.train(not has_dropout)  # The two paths would draw different dropout masks.
-        model.refresh_working_weights()
+        model.refresh_16bit_weights()
         with parallelism.uncompiled(), reference_kernels():
             plain = _forward_backward(model, objective, micro_batch, parallelism)
         is_fp16 = compute.precision == "fp16"

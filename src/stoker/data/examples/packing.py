@@ -50,7 +50,7 @@ def fixed_length(steps: Sequence[np.ndarray], longest: int, capacity: int, ranks
     return int(candidates[np.argmin(counts * (candidates + MICRO_BATCH_OVERHEAD_TOKENS))])
 
 
-def rank_batch(
+def batch_for_rank(
     examples: Selection, collate: Collator, seq_len: int, pack: bool, length: int | None = None
 ) -> Batch:
     """Packs this rank's examples. With `length`, each micro-batch is padded to that size."""

@@ -10,7 +10,8 @@ To add a file format:
 2. Add its suffix to `READERS` below. Add it to `BINARY_FORMATS` if it is not text, to
    `TABLE_FORMATS` if every cell is a string, and to `_LIBRARIES` if it needs a library.
 3. Add its name to the choices of `data.file_format` in `config/settings.py`.
-4. If it is compressed, add it to `estimated_text_bytes` in `pretrain/prepare.py`.
+4. If the format compresses its own data, as Parquet does, add it
+   to `estimated_text_bytes` in `pretrain/prepare.py`.
 
 Every command then reads it, in folders and compressed too.
 """

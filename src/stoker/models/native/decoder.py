@@ -275,7 +275,7 @@ class Decoder(CausalLM):
             return AuxiliaryLoss()
         return LoadBalancing(self, self.settings, coefficient, metric_scale)
 
-    def refresh_working_weights(self) -> None:
+    def refresh_16bit_weights(self) -> None:
         if self.working_weights is not None:
             self.working_weights.refresh()
 
