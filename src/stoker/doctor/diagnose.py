@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker.doctor.findings import Diagnosis
+from stoker.doctor.observe.fast_forward import forget_the_step
 from stoker.doctor.observe.hooks import Hooks
 from stoker.doctor.observe.observer import Observer
 from stoker.doctor.observe.record import Plan
@@ -60,7 +61,17 @@ def diagnose(
                     train()
             finally:
                 finish()
+                _abandon_the_step(hooks)
     return judge(hooks.record)
+
+
+def _abandon_the_step(hooks: Hooks) -> None:
+    """The loop is stopped inside a step, which a GradScaler would take to be still under way."""
+    for scaler in hooks.scalers:
+        forget_the_step(scaler)
+    for optimizer in hooks.optimizers:
+        for name in ("grad_scale", "found_inf"):
+            vars(optimizer).pop(name, None)
 
 
 @contextlib.contextmanager

@@ -49,7 +49,11 @@ class BuildWatcher(Listener):
 
     def _apply(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         buffers = dict(module._buffers)
-        wide = [n for n, p in module._parameters.items() if p is not None and p.element_size() > 2]
+        wide = [
+            n
+            for n, p in module._parameters.items()
+            if p is not None and p.dtype not in SIXTEEN_BITS
+        ]
         result = original(module, *args, **kwargs)
         with self.hooks.patches.observing():
             if any(getattr(module, name).dtype in SIXTEEN_BITS for name in wide):

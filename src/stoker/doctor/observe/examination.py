@@ -96,7 +96,6 @@ class Examination(Session):
 
     def conclude(self, why: str) -> None:
         if self._forwarder is not None:
-            self.hooks.listeners.clear()  # The script's own thread may still be running.
             facts = self.record.fast_forward = self._forwarder.describe()
             facts.ended = why  # type: ignore[assignment]
             facts.error, facts.place = _last_error() if why == "error" else (None, users_place())

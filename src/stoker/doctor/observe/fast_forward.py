@@ -62,9 +62,11 @@ class StandIn:
         scaler = grad_scaler()
         self.patches.wrap(scaler, "step", lambda _, __, optimizer, *a, **k: optimizer.step(*a, **k))
         self.patches.wrap(scaler, "unscale_", lambda *_, **__: None)
-        self.patches.wrap(scaler, "update", lambda _, scaler, *a, **k: _forget_the_step(scaler))
+        self.patches.wrap(scaler, "update", lambda _, scaler, *a, **k: forget_the_step(scaler))
         for optimizer in hooks.optimizers:
             self.patches.wrap(optimizer, "step", functools.partial(self._step, optimizer))
+            # A scheduler that is built later would try to wrap it as a bound method.
+            vars(optimizer.step).update(_wrapped_by_lr_sched=True, _with_counter=True)
 
     def _step(self, optimizer: Optimizer, original: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -72,7 +74,7 @@ class StandIn:
         except (AttributeError, TypeError, IndexError, RuntimeError):
             if args or kwargs.get("closure"):
                 raise
-            return self.hooks.abandon_step(optimizer)  # It does not expect gradients of None.
+            return self.hooks.end_step(optimizer)  # It does not expect gradients of None.
 
     def fits(self, call: Call) -> bool:
         if call.module is not self.call.module or call.kwargs.keys() != self.call.kwargs.keys():
@@ -110,7 +112,7 @@ class StandIn:
                 weight.grad = gradient
 
 
-def _forget_the_step(scaler: Any) -> None:
+def forget_the_step(scaler: Any) -> None:
     getattr(scaler, "_per_optimizer_states", {}).clear()
 
 

@@ -51,6 +51,7 @@ class HeadWatcher:
     ) -> None:
         self.hooks, self.roots, self.reached = hooks, roots, reached
         self.uses_plain_loss = False  # `--prove` sets it, to swap the loss for a sound one.
+        self._fused_heads: dict[int, nn.Module] = {}  # by the embedding, once they are known
         self._strays: list[nn.Linear] | None = None
 
     def offer(self, current: ForwardPass, output: Any, module: Any) -> None:
@@ -87,7 +88,11 @@ class HeadWatcher:
                 current.class_scores = self._hold(current, tensor, self._read_class_scores)
                 current.class_head = module
             elif is_lookup or from_layer:
-                tensor.register_hook(lambda _: self.reached(current))
+                tensor.register_hook(lambda _: self._on_any_gradient(current))
+
+    def _on_any_gradient(self, current: ForwardPass) -> None:
+        with self.hooks.patches.observing():
+            self.reached(current)
 
     def _hold(
         self,
@@ -147,8 +152,11 @@ class HeadWatcher:
     def _read_hidden(self, current: ForwardPass, hidden: Tensor, gradient: Tensor) -> None:
         if current.entry.classifier:
             return
-        model_heads = _heads_among((m for root in self.roots for m in root.modules()), current)
-        heads = [*model_heads, Head(whole(current.table), None, None)]
+        # Each candidate is gathered and copied to fp32, so only the first pass tries several.
+        known = self._fused_heads.get(id(current.table))
+        modules = [known] if known else (m for root in self.roots for m in root.modules())
+        model_heads = _heads_among(modules, current)
+        heads = model_heads if known else [*model_heads, Head(whole(current.table), None, None)]
         following = current.tokens.roll(-1, 1)
         match = read_fused_loss(hidden, gradient, heads, following)
         if match is None and not model_heads:
@@ -159,6 +167,8 @@ class HeadWatcher:
             match = read_fused_loss(hidden, gradient, _heads_among(strays, current), following)
         if match is not None:
             current.head, current.entry.logits = match[0].module, _with_rows(match[1], current)
+            if current.head is not None:
+                self._fused_heads[id(current.table)] = current.head
 
 
 def _heads_among(modules: Iterable[nn.Module], current: ForwardPass) -> list[Head]:

@@ -5,6 +5,7 @@ The examination, the twins of `--prove` and the launches of `--resume` differ on
 
 import contextlib
 import functools
+import sys
 import threading
 import time
 import weakref
@@ -19,8 +20,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 
-from .patching import Patches, after_import
-from .places import Place, users_place
+from .patching import Patches
+from .places import Place, frames, users_place
 from .record import Record
 from .tensors import grad_scaler, parameters_of
 
@@ -113,7 +114,8 @@ class Hooks:
         self.paused = False  # during backward passes, and the doctor's own experiments
         self.optimizers: list[Optimizer] = []  # those that step, without any that they wrap
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.step_depth = 0
+        self.ending_thread: int | None = None  # Once it is set, all others stop at their next hook.
+        self._step_frames: list[Any] = []
         self._thread = _Thread()  # nn.DataParallel calls each replica in a thread of its own.
         self._install()
 
@@ -124,7 +126,8 @@ class Hooks:
         after(nn.Module, "_replicate_for_data_parallel", _mark_replica)
         wrap(F, "embedding", self._lookup)
         after(F, "dropout", self._dropout)
-        after(F, "scaled_dot_product_attention", self._attention)
+        wrap(F, "scaled_dot_product_attention", self._attention)
+        wrap(torch.jit, "script", self._script)
         for name in LOSS_FUNCTIONS:
             wrap(F, name, functools.partial(self._loss, name))
         for owner in (torch, Tensor):  # F.log_softmax calls the method.
@@ -143,7 +146,7 @@ class Hooks:
         after(grad_scaler(), "update", self._scaler_updated)
         wrap(nn.Module, "state_dict", self._state_dict)
         wrap(torch, "save", functools.partial(self._save, "obj"))
-        after_import("safetensors.torch", self._watch_safetensors)
+        self.patches.after_import("safetensors.torch", self._watch_safetensors)
         for holder in (nn.Module, Optimizer):
             after(holder, "load_state_dict", self._loaded)
             after(holder, "zero_grad", lambda *_, **__: self.note_place("zero_grad"))
@@ -152,6 +155,14 @@ class Hooks:
     def stack(self) -> list[Call]:
         """The calls under way in this thread, outermost first."""
         return self._thread.stack
+
+    @property
+    def step_depth(self) -> int:
+        """How many optimizer steps are under way. One that has raised is off the stack."""
+        if self._step_frames:
+            running = set(map(id, frames()))
+            self._step_frames = [frame for frame in self._step_frames if id(frame) in running]
+        return len(self._step_frames)
 
     def model_calls(self) -> list[Call]:
         """Returns the calls under way, from the model inwards. A bare embedding has none."""
@@ -174,13 +185,15 @@ class Hooks:
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
-        before, self.paused = (self.paused, self.step_depth), True
+        was_paused, self.paused = self.paused, True
         try:
             yield
         finally:
-            self.paused, self.step_depth = before
+            self.paused = was_paused
 
     def tell(self, event: Callable[[Listener], None]) -> None:
+        if self.ending_thread not in (None, threading.get_ident()):
+            threading.Event().wait()
         for listener in tuple(self.listeners):
             if not self.paused and listener in self.listeners:  # One may dismiss the others.
                 with self.patches.observing():
@@ -219,8 +232,19 @@ class Hooks:
         if p > 0:
             self.tell(lambda listener: listener.on_dropout(p, training))
 
-    def _attention(self, result: Tensor, *args: Any, **kwargs: Any) -> None:
-        self._dropout(result, None, args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0))
+    def _attention(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._dropout(None, None, args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0))
+        mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+        if mask is None or type(mask) is Tensor:
+            return original(*args, **kwargs)
+        with self.patches.lifted(F):  # A subclass such as CausalBias asks which function it is in.
+            return original(*args, **kwargs)
+
+    def _script(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 3:  # It looks up names in its caller's frame, which is now further away.
+            kwargs["_frames_up"] = kwargs.get("_frames_up", 0) + 2
+        with self.patches.lifted(F, torch):
+            return original(*args, **kwargs)
 
     def _loss(
         self, name: str, original: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any
@@ -264,7 +288,7 @@ class Hooks:
         return original(weights if self.stand_in is None else weights[:1], *args, **kwargs)
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
-        self.step_depth += 1
+        self._step_frames.append(sys._getframe(1))
         if self.step_depth > 1 or self.paused:  # A wrapping optimizer is stepping its inner one.
             return
         self.note_place("step")
@@ -283,14 +307,12 @@ class Hooks:
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
         if self.step_depth == 1 and not self.paused:
-            self.record.steps_taken += optimizer is self.optimizers[0]
-            self.tell(lambda listener: listener.after_step(optimizer))
-        self.step_depth -= 1
+            self.end_step(optimizer)
+        del self._step_frames[-1:]
 
-    def abandon_step(self, optimizer: Optimizer) -> None:
-        """Ends a step that has raised, as if it had returned."""
-        self.step_depth = 1
-        self._after(optimizer)
+    def end_step(self, optimizer: Optimizer) -> None:
+        self.record.steps_taken += optimizer is self.optimizers[0]
+        self.tell(lambda listener: listener.after_step(optimizer))
 
     def _scaler_updated(self, result: object, scaler: Any, *args: Any, **kwargs: Any) -> None:
         if scaler.is_enabled():

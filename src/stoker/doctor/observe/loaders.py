@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset, dataloader
 
 from .hooks import Hooks
-from .patching import Patches, after_import
+from .patching import Patches
 from .places import Place, definition_of, users_place
 from .record import DatasetChange, Loader
 from .tensors import leaves
@@ -52,7 +52,7 @@ class LoaderWatcher:
             for name in ("map", "filter"):
                 patches.after(module.Dataset, name, self._transformed)
 
-        after_import("datasets.arrow_dataset", watch_datasets)
+        patches.after_import("datasets.arrow_dataset", watch_datasets)
 
     def _shuffled(self, items: Any, *args: Any, **kwargs: Any) -> None:
         self.shuffles += len(items) >= SHORTEST_SHUFFLE

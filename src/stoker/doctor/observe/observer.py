@@ -1,5 +1,6 @@
 """The watchers of the first steps together, and the experiments that follow them."""
 
+import contextlib
 import copy
 import hashlib
 from collections import Counter
@@ -180,6 +181,8 @@ class Observer(Listener):
 
     def _trace_non_finite(self) -> None:
         origin, recent = self.record.non_finite, self.passes.recent
+        if self.record.is_sharded and self.record.ranks > 1:
+            return  # The other ranks may have no NaN, and would not join the replay.
         if origin and origin.part == "output" and recent and recent[-1].call is not None:
             module, origin.place = first_non_finite(recent[-1].call)
             origin.name = self.passes.names().get(module)
@@ -207,7 +210,10 @@ class Observer(Listener):
         checksums = {name: _digest(values[weight].tolist()) for weight, name in weights.items()}
         digests = [_digest(row) for forward in self.record.passes for row in forward.tokens]
         peers: list[Any] = [None] * self.record.ranks
-        dist.all_gather_object(peers, (checksums, digests))
+        # NCCL uses the current device, which a script need not have set.
+        gpu = next((weight.device for weight in weights if weight.is_cuda), None)
+        with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
+            dist.all_gather_object(peers, (checksums, digests))
         self.record.peers = [Peer(*peer) for peer in peers]
 
 

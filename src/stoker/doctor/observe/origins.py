@@ -32,6 +32,8 @@ class OriginWatcher(Listener):
     def stop(self) -> None:
         if self._is_on:
             sys.settrace(None)
+            for frame in frames():
+                frame.f_trace = None
         self._is_on, self._ids = False, []
 
     def after_step(self, optimizer: Optimizer) -> None:

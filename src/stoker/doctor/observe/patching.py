@@ -22,6 +22,7 @@ class Patches(contextlib.ExitStack):
         self.problems = [] if problems is None else problems
         self.seconds = 0.0  # spent observing
         self._observing = threading.local()
+        self._made: list[tuple[Any, str, Any, Any]] = []  # owner, name, original, wrapper
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """`around` takes the original function, then its arguments."""
@@ -33,10 +34,27 @@ class Patches(contextlib.ExitStack):
 
         is_inherited = name not in vars(owner)
         setattr(owner, name, wrapper)
+        self._made.append((owner, name, original, wrapper))
         if is_inherited:
             self.callback(delattr, owner, name)
         else:
             self.callback(setattr, owner, name, original)
+
+    @contextlib.contextmanager
+    def lifted(self, *owners: Any) -> Iterator[None]:
+        """Puts the owners' own functions back for a while, for code that knows them by identity."""
+        made = [p for p in self._made if p[0] in owners and getattr(p[0], p[1]) is p[3]]
+        try:
+            for owner, name, original, _ in made:
+                setattr(owner, name, original)
+            yield
+        finally:
+            for owner, name, _, wrapper in made:
+                setattr(owner, name, wrapper)
+
+    def after_import(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        after_import(name, action)
+        self.callback(_stop_waiting, name, action)
 
     def wrap_everywhere(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Also reaches the modules that have already imported the function, under any name."""
@@ -79,6 +97,14 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     if not _waiting:
         sys.meta_path.insert(0, _Finder())
     _waiting.setdefault(name, []).append(action)
+
+
+def _stop_waiting(name: str, action: Callable[[ModuleType], None]) -> None:
+    if action in _waiting.get(name, ()):
+        _waiting[name].remove(action)
+    if not any(_waiting.values()):
+        _waiting.clear()
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
 
 
 class _Finder:

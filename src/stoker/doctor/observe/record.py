@@ -458,6 +458,7 @@ class Save:
     missing: list[str] = field(default_factory=list)
     converted: int = 0  # how many of them may be there in another form
     were_asked_for: bool = False  # The missing ones are in the module whose state_dict() was taken.
+    follows_state_dict: bool = False  # Some module was asked for one after training began.
     stale: list[str] = field(default_factory=list)  # saved with their values from before training
     wrapped_key: str | None = None  # a key that names a wrapper
     is_safetensors: bool = False

@@ -23,11 +23,12 @@ SMALL_BUFFER = 1 << 16
 def replaying(call: Call, seed: int = 0) -> Iterator[Patches]:
     """Fixes the random state, and afterwards restores the generators and the buffers."""
     buffers = [(b, b.clone()) for b in call.module.buffers() if b.numel() < SMALL_BUFFER]
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices), torch.no_grad(), Patches() as patches:
+    devices = {weight.device for weight in call.module.parameters() if weight.is_cuda}
+    with torch.random.fork_rng(list(devices)), torch.no_grad(), Patches() as patches:
         torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed(seed)
+        for device in devices:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
         try:
             yield patches
         finally:

@@ -87,6 +87,7 @@ class SaveWatcher(Listener):
         is_converted = self._unknown >= sum(weight.numel() for weight in absent) / 2
         missing = [p for p in absent if not is_converted and "<unregistered" not in weights[p]]
         save.missing, save.converted = [weights[p] for p in missing], len(absent) - len(missing)
+        save.follows_state_dict = bool(self._asked)
         save.were_asked_for = not self._asked.isdisjoint(missing)
         if has_weights and (wrapped := [key for key in saved if _WRAPPERS & set(key.split("."))]):
             save.wrapped_key, save.is_safetensors = wrapped[0], is_safetensors

@@ -42,6 +42,7 @@ class Session(Listener):
     def end(self, why: str) -> None:
         """Ends without unwinding, so that no `finally` of the script gets to run."""
         with self._ending:  # Any other thread that gets here waits for the process to be killed.
+            self.hooks.ending_thread = threading.get_ident()
             self.conclude(why)
             self.record.finished, self.record.ended = True, why
             self.write()

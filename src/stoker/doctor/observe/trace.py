@@ -87,7 +87,8 @@ class Trace(TorchFunctionMode):
             first, its_output, values = self._widened
             if given is its_output and given[..., :FEATURES].equal(values):
                 self.linear_pair = first, layer, users_place()
-        widens = layer.out_features > layer.in_features
+        # An LM head widens far more than an MLP does, and its output is too large to keep.
+        widens = layer.in_features < layer.out_features <= 16 * layer.in_features
         self._widened = (layer, output, output[..., :FEATURES].clone()) if widens else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -51,7 +51,7 @@ class Fixes:
             for tensor in (*model.parameters(), *model.buffers()):
                 if tensor.dtype in SIXTEEN_BITS:
                     tensor.data = tensor.data.float()
-        for name, weight in named.items():
+        for name, weight in ((name, p) for name, p in named.items() if p.requires_grad):
             is_named = any(f".{n}".endswith(f".{name}") for n in changes.get("initialise", ()))
             std = SMALL_STD if is_named else changes.get("sound_initialisation")
             if std and weight.ndim > 1:
@@ -131,7 +131,8 @@ class TwinRun(Session):
 
     def before_call(self, call: Call) -> None:
         is_outermost = not self.hooks.stack and not call.is_replica
-        if is_outermost and call.module not in self.fixes.models:
+        # A teacher is called without a gradient, and must stay as it is.
+        if is_outermost and torch.is_grad_enabled() and call.module not in self.fixes.models:
             self.fixes.before_first_call(call.module)
 
     def after_backward(self, losses: Any) -> None:

@@ -147,7 +147,9 @@ def unsaved_weights(run: Run) -> Iterator[Finding]:
             names=first_names(save.stale),
         )
         fix = Message("Save the model that the optimizer trains, and not an earlier copy of it.")
-        yield Finding("unsaved-weights", "error", message, fix, {"tensors": save.stale[:100]})
+        # A script that keeps its best weights may see none better in the made-up evaluations.
+        severity = "note" if run.record.evaluation and not save.follows_state_dict else "warning"
+        yield Finding("unsaved-weights", severity, message, fix, {"tensors": save.stale[:100]})
     elif save.wrapped_key:
         message = Message(
             "The save names its tensors after a wrapper, as in {key}. The bare model does not "
