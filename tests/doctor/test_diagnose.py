@@ -115,3 +115,16 @@ def test_a_second_head_that_predicts_two_ahead_is_no_wrong_shift():
 
     diagnosis = stoker.diagnose(train, model, optimizer)
     assert not diagnosis.errors and "label-shift" in diagnosis.gaps
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.125, 1.0, 1 / 0.6, 4.0]))
+def test_a_temperature_does_not_hide_the_targets_or_their_signs(seed, scale):
+    chance = torch.Generator().manual_seed(seed)
+    targets = torch.randint(VOCAB, (40,), generator=chance)
+    logits = (2 * torch.randn(40, VOCAB, generator=chance)).requires_grad_()
+    weights = torch.tensor([1.0, -0.5]).repeat(20)
+    (F.cross_entropy(logits * scale, targets, reduction="none") * weights).sum().backward()
+    fit = read_loss(logits, logits.grad)
+    assert fit.reading.logit_scale == pytest.approx(scale, rel=1e-3)
+    assert fit.targets.equal(targets)
+    torch.testing.assert_close(fit.weights.float(), weights, rtol=0.02, atol=0)

@@ -154,3 +154,13 @@ def test_no_gain_is_claimed_within_the_noise(as_is, other_seed, said):
     chinese = [row.in_language("zh") for row in table]
     assert "修复后" in chinese[0] and "未见过" in chinese[-1]
     assert len({cell_len(row) for row in table + chinese}) == 1
+
+
+@pytest.mark.slow
+def test_data_that_repeats_still_gets_a_proof_and_is_said_to(prove, tmp_path):
+    rows = "kit.packed()[:20] * 100"
+    (script := tmp_path / "train.py").write_text(
+        f"import kit\nkit.train(kit.GPT(), kit.loader({rows}))"
+    )
+    proof, _, printed = prove(script, steps=20)
+    assert proof["as_is"] < math.log(320) and "do not show overfitting" in printed

@@ -72,6 +72,9 @@ def plan_length(run: Run, requested: int | None) -> TwinLength:
     # Held-out batches must come from the first epoch: later ones have been trained on.
     batches = run.record.loader.length if run.record.loader else None
     epoch_steps = batches and batches // max(len(run.steps[-1].backwards), 1)
+    repeat = run.fast_forward.first_repeat
+    if repeat and repeat > 2 * MIN_STEPS:  # Without a loader, an epoch ends where batches repeat.
+        epoch_steps = epoch_steps or repeat - 1
     available = min(filter(None, (run.planned_steps, epoch_steps, 10**9)))
     held_out_steps = max(min(HELD_OUT_STEPS, available // 5), 2)
     step_seconds = run.record.step_seconds
@@ -141,8 +144,6 @@ class Twins:
             error = outcome.tail.rpartition("\n")[2] or outcome.ending
             steps = record.steps_taken
             raise Skipped("it ended after {steps} steps ({error})", steps=steps, error=error)
-        if not twin.held_out and twin.seen:
-            raise Skipped("every later batch had been trained on; pass fewer --steps")
         return twin
 
     def reference(self, shuffled: bool = False) -> Reference:
@@ -222,6 +223,11 @@ def lines(
 ) -> Iterator[Message]:
     yield from _table(comparison, steps)
     yield _sentence(comparison, steps, fixed_codes)
+    if comparison.twins["as_is"].is_on_trained_rows:
+        yield Message(
+            "The next steps repeat rows that were trained on, so these losses do not show "
+            "overfitting."
+        )
     if unfixed:
         yield Message("Could not be fixed in memory: {codes}.", codes=", ".join(unfixed))
 
@@ -253,7 +259,11 @@ def _table(comparison: Comparison, steps: int) -> Iterator[Message]:
         parts = (comparison.twins[name].curve[max(step - window, 0) : step] for name in names)
         means = ([loss for loss in part if loss is not None] or [math.nan] for part in parts)
         yield _row(f"{step:,}", *(f"{sum(losses) / len(losses):.2f}" for losses in means))
-    yield _row(Message("unseen data"), *(f"{comparison.loss(name):.2f}" for name in names))
+    is_seen = comparison.twins["as_is"].is_on_trained_rows
+    yield _row(
+        Message("next steps") if is_seen else Message("unseen data"),
+        *(f"{comparison.loss(name):.2f}" for name in names),
+    )
 
 
 def _sentence(comparison: Comparison, steps: int, fixed_codes: list[str]) -> Message:

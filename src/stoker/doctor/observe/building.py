@@ -27,7 +27,7 @@ class BuildWatcher(Listener):
         self.casts: MutableMapping[nn.Module, dict[str, Cast]] = weakref.WeakKeyDictionary()
         self.loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.lrs: MutableMapping[Optimizer, list[Any]] = weakref.WeakKeyDictionary()  # as built
-        self._is_saving = False
+        self._is_saving = self._has_optimizer = False
         patches.after(nn.Module, "__init__", self._built)
         patches.after(nn.Module, "__setstate__", self._built)  # as by copy.deepcopy
         patches.after(Optimizer, "__init__", self._optimizer_built)
@@ -42,6 +42,7 @@ class BuildWatcher(Listener):
         self, result: None, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> None:
         self._built(result, optimizer)
+        self._has_optimizer = True
         self.lrs[optimizer] = [group.get("lr") for group in optimizer.param_groups]
 
     def _initialised(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
@@ -66,7 +67,7 @@ class BuildWatcher(Listener):
         return result
 
     def before_state_dict(self, module: nn.Module) -> None:
-        self._is_saving = bool(self.lrs)
+        self._is_saving = self._has_optimizer
 
     def before_save(self, contents: Any, is_safetensors: bool) -> None:
         if self._is_saving and not self.hooks.record.steps_taken:

@@ -141,6 +141,7 @@ class EvaluationWatcher(Listener):
         facts = Evaluation(batches[0].step, first.place, first.in_eval_mode, len(batches))
         facts.randomness, facts.changed_buffers = worst.randomness, list(worst.changed_buffers)
         oriented = [batch.tokens.T if record.time_major else batch.tokens for batch in batches]
+        facts.has_loss = any(batch.targets is not None for batch in batches)
         facts.rows = sum(map(len, oriented))
         if (scored := next((b for b in batches if b.targets is not None), None)) is not None:
             _read_targets(scored, bool(record.time_major), record.padding_id, facts)

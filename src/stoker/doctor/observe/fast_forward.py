@@ -23,7 +23,7 @@ from .passes import find_bad_id
 from .patching import Patches
 from .record import FastForward
 from .replay import replaying
-from .rows import batch_hash
+from .rows import batch_hash, transposed
 from .steps import StepWatcher
 from .tensors import grad_scaler, leaves, mapped, parameters_of
 
@@ -140,6 +140,8 @@ class FastForwarder(Listener):
         self.stand_in = StandIn(hooks, captured, weights)
         self.facts = FastForward(lrs=[max(step.lrs) for step in self.record.steps if step.lrs])
         self.batch_hashes: list[int] = []
+        first = self.record.passes[0].tokens
+        self._first_batch = batch_hash(transposed(first) if self.record.time_major else first)
         self._rows: Counter[int] = Counter()
         self._batches: list[Tensor] = []
         self._has_target: bool | None = None
@@ -195,6 +197,8 @@ class FastForwarder(Listener):
                 rows = tokens.tolist()
                 self._rows.update(hash(tuple(row)) for row in rows)
                 self.batch_hashes.append(batch_hash(rows))
+                if self.batch_hashes[-1] == self._first_batch:
+                    facts.first_repeat = facts.first_repeat or step
         self._batches, self._has_target = [], None
 
     def before_step(self, optimizer: Optimizer) -> None:

@@ -58,9 +58,31 @@ def read_loss(scores: Tensor, gradient: Tensor, signed: bool = True) -> Fit:
     scores, gradient = scores.detach().flatten(0, -2), gradient.flatten(0, -2)
     size = rows_at_once(*scores.shape)
     with torch.autocast("cpu" if scores.is_cpu else "cuda", enabled=False):
+        scale = _logit_scale(scores, gradient, signed) if kind == "logits" else 1.0
         chunks = zip(scores.split(size), gradient.split(size), strict=True)
-        table = torch.cat([_read_rows(*chunk, kind, signed) for chunk in chunks], dim=1)
-    return _summarise(table.cpu().double(), scores.size(1))
+        columns = [_read_rows(s if scale == 1 else s * scale, g, kind, signed) for s, g in chunks]
+    fit = _summarise(torch.cat(columns, dim=1).cpu().double(), scores.size(1))
+    fit.weights.div_(scale)
+    fit.reading.weight, fit.reading.logit_scale = fit.reading.weight / scale, scale
+    return fit
+
+
+def _logit_scale(scores: Tensor, gradient: Tensor, signed: bool) -> float:
+    """Finds a factor between the scores and their softmax, such as 1 / temperature.
+
+    Away from the target, the gradient's logarithm is that factor times the score, plus a constant.
+    """
+    if scores.size(1) < MIN_CLASSES_TO_FIT:
+        return 1.0
+    rows = gradient.amax(1).float().topk(min(TRIAL_ROWS, len(scores))).indices
+    scores, gradient = scores[rows].float(), gradient[rows].float()
+    sizes, columns = gradient.abs().topk(min(SCORED_POSITIONS, scores.size(1)), dim=1)
+    x, y = scores.gather(1, columns[:, 1:]), sizes[:, 1:].log()
+    x, y = x - x.mean(1, keepdim=True), y - y.mean(1, keepdim=True)
+    slope = ((x * y).sum(1) / x.square().sum(1)).nanmedian().nan_to_num(1.0).clamp(0.02, 50)
+    misfits = (_read_rows(scores * s, gradient, "logits", signed)[3].median() for s in (1, slope))
+    scale, as_is, scaled = torch.stack([slope, *misfits]).tolist()
+    return scale if abs(scale - 1) > 0.02 and scaled < min(as_is / 4, GOOD_MISFIT) else 1.0
 
 
 def _summarise(table: Tensor, classes: int) -> Fit:

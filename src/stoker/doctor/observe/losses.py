@@ -27,6 +27,7 @@ class LossWatcher(Listener):
             return
         self.hooks.note_place("loss")
         call = LossCall(loss.function, users_place(), _misuse(loss), dtype=dtype_name(result))
+        call.is_in_a_module = bool(self.hooks.stack)
         call.label_smoothing = loss.options.get("label_smoothing", 0.0)
         if result.dtype in SIXTEEN_BITS and loss.function in ("cross_entropy", "log_softmax"):
             is_class_first = loss.function == "cross_entropy" and loss.input.ndim > 1

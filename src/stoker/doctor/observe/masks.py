@@ -164,7 +164,8 @@ class Experiments:
             ("padding", self.padding, real),
         ):
             if getattr(results, name) and watched.any():
-                results.places[name] = self._origin(changed, watched, results.noise)
+                origin = self._origin(changed, watched, results.noise)
+                results.places.setdefault(name, origin)
         return results
 
     def _is_alike_without_padding(self, scored: Tensor) -> bool:
@@ -208,6 +209,8 @@ class Experiments:
             results.places.setdefault("attention", attention.place)
             # Each position's score for the next position, and for itself.
             ahead, itself = attention.scores.diagonal(1), attention.scores.diagonal()[:-1]
+            if trace.mask_place and ahead.median() > HIDING_SCORE:
+                results.places.setdefault("future", trace.mask_place)  # It hides nothing.
             if ahead.median() > SAFE_SCORE and (ahead - itself).median() < HIDING_SCORE:
                 results.hiding_score = ahead.median().item()
         if not trace.angles:

@@ -23,6 +23,7 @@ class OriginWatcher(Listener):
         self._ids: list[tuple[Place, Tensor]] = []
         self._numbers: dict[float, Place] = {}
         self._inputs_address = 0
+        self._loss_maker: Place | None = None
         self._lr: Any = None
         self._line: Place | None = None  # the user's latest
         self._lr_line: Place | None = None
@@ -56,6 +57,8 @@ class OriginWatcher(Listener):
             self._numbers.setdefault(value, place)
         elif event == "return" and isinstance(value, Tensor | tuple | list | dict):
             with self.hooks.patches.observing():
+                if isinstance(value, Tensor) and value.requires_grad and not value.ndim:
+                    self._loss_maker = self._loss_maker or place
                 ids = [(place, t) for t in leaves(value, 2) if not t.is_floating_point()]
                 self._ids += ids[: KEPT_RETURNS - len(self._ids)]
         return self._trace
@@ -82,6 +85,14 @@ class OriginWatcher(Listener):
             made = {t.data_ptr() for place, t in self._ids if place == self.places.batch}
             if loss.target.data_ptr() != self._inputs_address or len(made) < 2:
                 self.places.targets = self._maker_of(loss.target) or by_mask
+
+    def before_backward(self, losses: Any) -> None:
+        # A log_softmax inside the model is not where a hand-written loss is made.
+        calls = self.hooks.record.loss_calls
+        if self._loss_maker and all(
+            call.is_in_a_module and call.function == "log_softmax" for call in calls
+        ):
+            self.places.loss = self._loss_maker
 
     def before_step(self, optimizer: Optimizer) -> None:
         lr = optimizer.param_groups[0].get("lr")

@@ -28,6 +28,7 @@ class Reading:
     loss: float | None = None  # the cross-entropy, unless the model gives just one number
     weight: float = 0.0  # the median target's factor in the loss
     logit_std: float = 0.0
+    logit_scale: float = 1.0  # the loss's factor on the scores, such as 1 / temperature
     # How far the gradient is from a cross-entropy's, for which all three are 0.
     misfit: float = 0.0
     imbalance: float = 0.0
@@ -99,6 +100,7 @@ class LossCall:
     function: str
     place: Place | None
     misuse: Literal["probabilities", "logits", "shapes"] | None = None
+    is_in_a_module: bool = False
     label_smoothing: float = 0.0
     dtype: str = ""  # of its result
     rounding: float | None = None  # a 16-bit result's largest error in a log-probability
@@ -422,6 +424,7 @@ class FastForward:
     end_tokens: int = 0
     empty_batches: int = 0
     first_empty: int = 0
+    first_repeat: int | None = None  # the step at which a whole batch comes again
     eval_mode_from: int | None = None
     bad_id: BadId | None = None
 
@@ -435,6 +438,7 @@ class Evaluation:
     in_eval_mode: bool
     batches: int = 0
     rows: int = 0
+    has_loss: bool = False
     randomness: float | None = None  # how far two equal calls differ
     changed_buffers: list[str] = field(default_factory=list)
     shift: int | None = None  # how far ahead of the inputs its targets are
@@ -471,7 +475,7 @@ class Twin:
     curve: list[float | None] = field(default_factory=list)  # each step's training loss
     held_out: dict[str, float] = field(default_factory=dict)  # by a hash of the batch
     lrs: list[float] = field(default_factory=list)
-    seen: int = 0  # later batches that were left out, since they had been trained on
+    is_on_trained_rows: bool = False  # Every later batch held some, so `held_out` has those.
 
 
 @dataclass

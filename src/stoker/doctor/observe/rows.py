@@ -93,3 +93,9 @@ def first_peak(lrs: list[float]) -> float:
             break
         highest = max(highest, after)
     return highest
+
+
+def rises_for_ever(points: list[tuple[int, float]]) -> bool:
+    """Whether a schedule is still on its first climb after a million steps."""
+    lrs = [lr for _, lr in points]
+    return len(lrs) > 1 and points[-1][0] > 1e6 and lrs[-2] < lrs[-1] == first_peak(lrs)

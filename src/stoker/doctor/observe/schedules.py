@@ -11,7 +11,7 @@ from torch.optim import Optimizer, lr_scheduler
 from .hooks import Hooks
 from .places import Place, definition_of, users_place
 from .record import Schedule
-from .rows import first_peak
+from .rows import first_peak, rises_for_ever
 
 FARTHEST_STEPPED_TICK = 20_000
 # A tick is one `scheduler.step()`. Curves are sampled at the first 32, then 4% apart up to 1e8.
@@ -61,6 +61,8 @@ class Schedules:
     def raise_to_peak(self, optimizer: Optimizer, is_rising: bool) -> None:
         """With no scheduler, a rising learning rate is assumed to peak at the initial one."""
         curve = self._curve(optimizer)
+        if rises_for_ever([(tick, max(lrs)) for tick, lrs in curve]):
+            return  # The fast-forward shows how far the run takes it.
         for index, group in enumerate(optimizer.param_groups):
             if curve:
                 group["lr"] = first_peak([lrs[index] for _, lrs in curve])

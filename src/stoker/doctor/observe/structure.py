@@ -29,10 +29,12 @@ class StructureProbe:
             trace = self.replay.trace()
             self._embedding(trace)
             self._layers(trace)
-            # An encoder's attention would be taken for its decoder's.
+            if trace.attentions:
+                self._scores(trace.attentions[0])
+            # These vary the decoder's tokens, and might look at the encoder's attention.
             if trace.attentions and self.replay.source is None:
                 self._residual_path(trace.attentions[0])
-                self._attention(trace.attentions[0])
+                self._positions()
         return self.results
 
     def _forward_of(self, module: nn.Module) -> Place | None:
@@ -110,11 +112,14 @@ class StructureProbe:
             results.token_share = rms(given - other) / rms(given) / 2**0.5
             results.places["embedding"] = self._forward_of(attention.stack[0][0])
 
-    def _attention(self, attention: Attention) -> None:
-        results, tokens = self.results, self.replay.tokens
+    def _scores(self, attention: Attention) -> None:
+        results = self.results
         results.head_width, results.score_factor = attention.head_width, attention.factor
         results.score_std = _spread(attention.scores)
         results.places["attention"] = attention.place
+
+    def _positions(self) -> None:
+        results, tokens = self.results, self.replay.tokens
         # With all tokens alike, only their positions can make the scores differ.
         alike = self.replay.trace(torch.full_like(tokens, int(tokens[0, tokens.size(1) // 2])))
         first = alike.attentions[0]

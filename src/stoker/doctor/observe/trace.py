@@ -45,6 +45,7 @@ class Trace(TorchFunctionMode):
         self.attentions: list[Attention] = []
         self.angles: list[Tensor] = []
         self.angle_place: Place | None = None
+        self.mask_place: Place | None = None  # where the first mask over positions is made
         self.saw_16_bits = False
         self.embedded: list[Tensor] = []  # every tensor that is used before the first layer
         self.linear_pair: tuple[nn.Module, nn.Module, Place | None] | None = None
@@ -119,6 +120,8 @@ class Trace(TorchFunctionMode):
             self._rotation = users_place()
         elif name == "dropout" and kwargs.get("training") and kwargs.get("p"):
             self._dropped_at = users_place()
+        elif self.mask_place is None and _may_be_a_mask(result, self.length):
+            self.mask_place = users_place()
         elif name in _PRODUCTS:
             self._note_product(result, *args)
         elif name == "softmax" and args:
@@ -179,6 +182,11 @@ class Trace(TorchFunctionMode):
 def visible(scores: Tensor) -> Tensor:
     """Which attention scores are not masked."""
     return (scores > -1e3) & (scores > scores.amax(-1, keepdim=True) - 500)
+
+
+def _may_be_a_mask(value: Any, length: int) -> bool:
+    is_square = isinstance(value, Tensor) and value.shape[-2:] == (length, length)
+    return is_square and value.dtype == torch.bool
 
 
 def _states_among(value: Any) -> Tensor | None:

@@ -119,7 +119,10 @@ class TwinRun(Session):
         self._lrs: list[Any] = []
         self._losses: list[tuple[float, int]] = []
         self._trained: set[int] = set()
-        self._batches: dict[str, list[Any]] = {"training": [[]], "held_out": []}
+        self._training: list[list[Tensor]] = [[]]  # each step's batches
+        # The loss and the batches of each later backward pass, by a hash of its rows.
+        self._unseen: dict[str, tuple[float, list[Tensor]]] = {}
+        self._seen: dict[str, tuple[float, list[Tensor]]] = {}
 
     @property
     def is_training(self) -> bool:
@@ -159,13 +162,11 @@ class TwinRun(Session):
         if self.is_training:
             self._trained.update(hashes)
             self._losses.append((loss, count))
-            self._batches["training"][-1] += kept
-        elif sum(row_hash in self._trained for row_hash in hashes) > len(hashes) / 10:
-            self.twin.seen += 1
+            self._training[-1] += kept
         else:
-            name = str(hash(tuple(hashes)) if hashes else len(self.twin.held_out))
-            self.twin.held_out[name] = loss
-            self._batches["held_out"] += [(name, batch) for batch in kept]
+            is_seen = sum(row_hash in self._trained for row_hash in hashes) > len(hashes) / 10
+            later = self._seen if is_seen else self._unseen
+            later[str(hash(tuple(hashes)) if hashes else len(later))] = loss, kept
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._lrs = [group.get("lr") for group in optimizer.param_groups]
@@ -191,7 +192,7 @@ class TwinRun(Session):
             count = sum(count for _, count in losses)
             self.twin.curve.append(sum(a * b for a, b in losses) / count if count else None)
             self.twin.lrs.append(lr)
-            self._batches["training"].append([])
+            self._training.append([])
         self.step += 1
         if self.step == self.settings["steps"]:
             self._switch_dropout_off()
@@ -212,6 +213,12 @@ class TwinRun(Session):
         self.patches.wrap(F, "scaled_dot_product_attention", attend)
 
     def conclude(self, why: str) -> None:
+        # One or two unseen batches would be too noisy to compare twins by.
+        self.twin.is_on_trained_rows = len(self._unseen) < len(self._seen) / 4
+        later = self._unseen | self._seen if self.twin.is_on_trained_rows else self._unseen
+        self.twin.held_out = {name: loss for name, (loss, _) in later.items()}
         if self.settings["keeps_batches"]:
+            held_out = [(name, batch) for name, (_, kept) in later.items() for batch in kept]
+            batches = {"training": self._training, "held_out": held_out}
             with self.hooks.unwatched():
-                torch.save(self._batches, self.folder / BATCHES_FILE)
+                torch.save(batches, self.folder / BATCHES_FILE)

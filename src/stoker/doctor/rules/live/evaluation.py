@@ -147,8 +147,10 @@ def unsaved_weights(run: Run) -> Iterator[Finding]:
             names=first_names(save.stale),
         )
         fix = Message("Save the model that the optimizer trains, and not an earlier copy of it.")
-        # A script that keeps its best weights may see none better in the made-up evaluations.
-        severity = "note" if run.record.evaluation and not save.follows_state_dict else "warning"
+        # A script that keeps its best weights sees no better accuracy in made-up outputs.
+        seen = run.record.evaluation
+        may_be_best = seen and not seen.has_loss and not save.follows_state_dict
+        severity = "note" if may_be_best else "warning"
         yield Finding("unsaved-weights", severity, message, fix, {"tensors": save.stale[:100]})
     elif save.wrapped_key:
         message = Message(

@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.doctor.findings import Finding, Inapplicable, Severity, Skipped
 from stoker.doctor.observe.record import Plan, Schedule
-from stoker.doctor.observe.rows import first_peak
+from stoker.doctor.observe.rows import first_peak, rises_for_ever
 from stoker.doctor.rules.live import limits
 from stoker.doctor.rules.live.run import Run
 from stoker.i18n import Message
@@ -52,7 +52,11 @@ def schedule(run: Run) -> Iterator[Finding]:
     if run.record.lr_follows_loss:
         raise Skipped("the learning rate follows the loss")
     declared = run.record.schedule
-    if declared is None or not max(lr for _, lr in declared.points) > 0:
+    if (
+        declared is None
+        or rises_for_ever(declared.points)
+        or not max(lr for _, lr in declared.points) > 0
+    ):
         yield from _as_observed(run)
     elif findings := list(_as_declared(run, declared)):
         yield from findings

@@ -18,11 +18,6 @@ def _need_a_new_model(run: Run) -> Structure:
     return run.record.structure
 
 
-def _need_one_stack(run: Run) -> None:
-    if run.task == "seq2seq":
-        raise Skipped("an encoder's attention cannot be told from its decoder's")
-
-
 def residual_path(run: Run) -> Iterator[Finding]:
     dropout = max(run.record.dropouts, key=lambda d: d.probability * d.is_on, default=None)
     if dropout and dropout.is_on and dropout.probability > limits.DROPOUT:
@@ -35,7 +30,8 @@ def residual_path(run: Run) -> Iterator[Finding]:
         evidence = {"dropout": dropout.probability}
         yield Finding("residual-path", "warning", message, fix, evidence, dropout.place)
     model = _need_a_new_model(run)
-    _need_one_stack(run)
+    if run.task == "seq2seq":
+        raise Skipped("an encoder's attention cannot be told from its decoder's")
     if model.through_residual is None:
         raise Inapplicable("no block with attention was seen")
     if model.through_residual < limits.NO_EFFECT:
@@ -68,7 +64,6 @@ def residual_path(run: Run) -> Iterator[Finding]:
 
 def attention(run: Run) -> Iterator[Finding]:
     model = _need_a_new_model(run)
-    _need_one_stack(run)
     if model.score_std is None or model.head_width is None:
         raise Inapplicable("no self-attention was seen")
     replays, place, factor = run.need_replays(), model.places["attention"], model.score_factor

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from stoker.doctor.observe.record import DecodedRow, OptimizerFacts
+from stoker.doctor.observe.rows import rises_for_ever
 from stoker.doctor.rules.live.masks import turns_of
 from stoker.doctor.rules.live.run import TASK_NAMES, Run
 from stoker.doctor.rules.live.schedule import Curve
@@ -58,7 +59,11 @@ def _model(run: Run) -> Iterator[Message]:
             uniform=run.uniform_loss,
         )
         alone = Message("no other term") if run.is_plain_cross_entropy else None
-        yield _line(Message("Loss"), first, alone)
+        scale = run.readings[0].logit_scale
+        scaled = (
+            Message("the logits are multiplied by {scale:.3g}", scale=scale) if scale != 1 else None
+        )
+        yield _line(Message("Loss"), first, scaled, alone)
 
 
 def _data(run: Run) -> Iterator[Message]:
@@ -130,7 +135,12 @@ def _learning_rate(run: Run) -> Iterator[Message]:
     planned, plan, schedule = run.planned_steps, None, run.record.schedule
     if planned and planned > len(lrs):
         plan = Message("the run plans {steps:,} steps", steps=planned)
-        if schedule and len(run.steps) > 2 and (curve := Curve(schedule.points)).peak > 0:
+        if (
+            schedule
+            and not rises_for_ever(schedule.points)
+            and len(run.steps) > 2
+            and (curve := Curve(schedule.points)).peak > 0
+        ):
             plan = Message(
                 "{plan}, by when its scheduler gives about {share:.0%} of its peak of {peak:.3g}",
                 plan=plan,
