@@ -43,6 +43,13 @@ def test_a_lazy_layer_can_be_moved(hooks):
     assert hooks.record.problems == []
 
 
+def test_an_initialised_weight_can_be_swapped(hooks):
+    BuildWatcher(hooks)
+    layer = nn.Linear(2, 2)
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.ones(2, 2)))
+    assert layer.weight.sum() == 4
+
+
 def test_steps_are_still_counted_after_one_has_raised(hooks):
     optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters(), 0.1)
     with contextlib.suppress(ZeroDivisionError):

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -22,8 +23,11 @@ _INITIALISERS = (
 class BuildWatcher(Listener):
     def __init__(self, hooks: Hooks) -> None:
         self.hooks, patches = hooks, hooks.patches
-        # Modules and optimizers, and the weights that `torch.nn.init` has filled.
+        # Modules and optimizers.
         self.built: MutableMapping[Any, Place | None] = WeakIdKeyDictionary()
+        # The weights that `torch.nn.init` has filled. PyTorch cannot swap a tensor that has a weak
+        # reference, as FSDP needs to, so they go by their id and shape.
+        self.initialised: dict[tuple[int, torch.Size], Place | None] = {}
         self.casts: MutableMapping[nn.Module, dict[str, Cast]] = weakref.WeakKeyDictionary()
         self.loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.lrs: MutableMapping[Optimizer, list[Any]] = weakref.WeakKeyDictionary()  # as built
@@ -46,7 +50,7 @@ class BuildWatcher(Listener):
         self.lrs[optimizer] = [group.get("lr") for group in optimizer.param_groups]
 
     def _initialised(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-        self.built[tensor] = users_place()
+        self.initialised[id(tensor), tensor.shape] = users_place()
 
     def _apply(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         buffers = dict(module._buffers)

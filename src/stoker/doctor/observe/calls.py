@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .gradient import next_token_loss
 from .hooks import Call, Hooks, Listener
-from .places import users_place
 from .record import ModelCall, Sample
 from .rows import continues
 from .tensors import is_layer, is_sharded, leaves, sample
@@ -67,10 +66,6 @@ class CallWatcher(Listener):
         current.summary = ModelCall(step, id(calls[0].module), rows, calls[0].place)
         current.tokens, current.table = ids, table
         summaries.append(current.summary)
-
-    def before_call(self, call: Call) -> None:
-        if len(self.hooks.stack) < 3:  # It may be a model, inside its wrappers.
-            call.place = users_place()
 
     def _track_generation(self, row: list[int]) -> bool:
         samples, was_decoding = self.record.samples, self._is_decoding

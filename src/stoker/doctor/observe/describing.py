@@ -61,12 +61,16 @@ class ModelDescriber:
             if weight.ndim == 2 and all(isinstance(part, nn.Linear) for part in holders[weight]):
                 facts.fan_in = weight.size(1)
             facts.built = self.building.built.get(layer)
-            facts.initialised = self.building.built.get(weight) or facts.built
+            facts.initialised = (
+                self.building.initialised.get((id(weight), weight.shape)) or facts.built
+            )
             forwards = [definition_of(m.forward) for m in _around(layer, parents) if m in called]
             facts.is_users = bool(forwards and forwards[0])
             facts.used = next(filter(None, forwards), facts.built)
             record.parameters.append(facts)
-        record.model_name = ", ".join(type(root).__name__ for root in roots)
+        record.model_name = ", ".join(
+            type(getattr(root, "_orig_mod", root)).__name__ for root in roots
+        )
         record.is_sharded = any(
             is_sharded(p) or type(p).__name__ in _SHARDING_WRAPPERS for p in names
         )

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .calls import looks_like_positions
 from .hooks import Call, Hooks, Listener, Loss
-from .places import Place, users_place
+from .places import Place
 from .record import Evaluation
 from .replay import SMALL_BUFFER, replaying
 from .rows import continues
@@ -53,34 +54,29 @@ class EvaluationWatcher(Listener):
         calls = self.hooks.model_calls()
         if ids.ndim != 2 or not calls or (self._latest and self._latest.call is calls[0]):
             return
-        has_gradient, model = torch.is_grad_enabled(), calls[0].module
-        if not (has_gradient and model.training):
-            if ids.size(1) > 1 and looks_like_positions(ids):
-                return
-            earlier, self._last_row = self._last_row, ids[0].tolist()
-            if continues(earlier, self._last_row):
-                if self._latest is not None and not self._latest.has_gradient:  # It was a prompt.
-                    self._prompts = [*self._prompts[:PROMPTS], self._latest]
-                    self._batches = [other for other in self._batches if other is not self._latest]
-                self._latest = None
-                return
-        elif self.hooks.stand_in is None and looks_like_positions(ids):
+        call, has_gradient = calls[0], torch.is_grad_enabled()
+        if ids.size(1) > 1 and looks_like_positions(ids):
             return
-        calls[0].autocast = current_autocast(ids.device)
-        step, tokens = self.record.steps_taken, ids.to("cpu", copy=True)
-        place = None if has_gradient and model.training else users_place()
-        batch = _Batch(
-            calls[0], model, tokens, step, calls[0].place or place, not model.training, has_gradient
-        )
+        if not (has_gradient and call.module.training) and self._is_generating(ids):
+            return
+        call.autocast = current_autocast(ids.device)
+        step, tokens, model = self.record.steps_taken, ids.to("cpu", copy=True), call.module
+        batch = _Batch(call, model, tokens, step, call.place, not model.training, has_gradient)
         self._latest = batch
         if has_gradient:
             self._pending = [*self._pending[-MAX_BATCHES:], batch]
         elif len(self._batches) < MAX_BATCHES:
             self._batches.append(batch)
 
-    def before_call(self, call: Call) -> None:
-        if not torch.is_grad_enabled() and len(self.hooks.stack) < 2:
-            call.place = call.place or users_place()
+    def _is_generating(self, ids: Tensor) -> bool:
+        earlier, self._last_row = self._last_row, ids[0].tolist()
+        if not continues(earlier, self._last_row):
+            return False
+        if self._latest is not None and not self._latest.has_gradient:  # It was the prompt.
+            self._prompts = [*self._prompts[:PROMPTS], self._latest]
+            self._batches = [other for other in self._batches if other is not self._latest]
+        self._latest = None
+        return True
 
     def after_call(self, call: Call, output: Any) -> None:
         batch = self._latest
@@ -88,10 +84,8 @@ class EvaluationWatcher(Listener):
             return
         batch.call, kind = None, (batch.model, batch.in_eval_mode, call.place)
         # A cache would be changed by a replay, and other ranks would not join it.
-        is_repeatable = self.record.ranks == 1 and not call.is_replica and not _has_cache(call)
-        is_repeatable &= (
-            not torch.distributed.is_available() or not torch.distributed.is_initialized()
-        )
+        has_peers = dist.is_available() and dist.is_initialized()
+        is_repeatable = not (has_peers or call.is_replica or _has_cache(call))
         if not batch.has_gradient and is_repeatable and kind not in self._probed:
             self._probed.add(kind)
             with self.hooks.unwatched():
@@ -110,25 +104,31 @@ class EvaluationWatcher(Listener):
         # An evaluation without no_grad is told from training by its mode.
         is_in_eval_mode = bool(self._pending) and self._pending[-1].in_eval_mode
         for batch in self._pending:
-            if batch.in_eval_mode and not is_in_eval_mode:
-                self._batches += [batch] * (len(self._batches) < MAX_BATCHES)
-            elif self._room > 0:
-                self._room -= batch.tokens.numel()
-                self._trained.append(batch.tokens)
-                self._trained_models.add(batch.model)
-            for other in self._batches[-4:] if batch.in_eval_mode == is_in_eval_mode else ():
-                other.is_for_training |= other.step == batch.step and other.tokens.equal(
-                    batch.tokens
-                )
+            if batch.in_eval_mode == is_in_eval_mode:
+                self._note_training(batch)
+            elif batch.in_eval_mode and len(self._batches) < MAX_BATCHES:
+                self._batches.append(batch)
         self._pending = []
 
-    def describe(self) -> Evaluation | None:
-        record, trained = self.record, self._trained[:]
+    def _note_training(self, batch: _Batch) -> None:
+        self._trained_models.add(batch.model)
+        if self._room > 0:
+            self._room -= batch.tokens.numel()
+            self._trained.append(batch.tokens)
+        for other in self._batches[-4:]:
+            other.is_for_training |= other.step == batch.step and other.tokens.equal(batch.tokens)
+
+    def _note_right_padding(self) -> None:
+        record = self.record
         pad = record.padding_id if record.tokenizer.pad is None else record.tokenizer.pad
         for prompt in self._prompts if pad is not None and not record.time_major else ():
             is_padded = prompt.tokens[:, -2:].eq(pad or 0).all(1)
-            if is_padded.any() and not is_padded.all() and not record.passes[0].source:
+            if is_padded.any() and not is_padded.all() and not any(p.source for p in record.passes):
                 record.right_padded_prompts = prompt.place
+
+    def describe(self) -> Evaluation | None:
+        record, trained = self.record, self._trained[:]
+        self._note_right_padding()
         # A moving average of the model is of its class, or holds one that is.
         classes = tuple(map(type, self._trained_models))
         models = {batch.model for batch in self._batches[:]}

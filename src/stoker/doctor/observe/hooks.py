@@ -204,6 +204,8 @@ class Hooks:
             return original(module, *args, **kwargs)
         source = vars(module).get("_stoker_source", module)
         call = Call(source, args, kwargs, is_replica=source is not module)
+        if len(self.stack) < 3:  # It may be a model, inside its wrappers.
+            call.place = users_place()
         self.tell(lambda listener: listener.before_call(call))
         self.stack.append(call)
         try:
