@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import stoker
 from stoker.doctor.observe.building import BuildWatcher
-from stoker.doctor.observe.hooks import Hooks
+from stoker.doctor.observe.hooks import Hooks, Listener
 
 
 @pytest.fixture
@@ -48,6 +49,20 @@ def test_an_initialised_weight_can_be_swapped(hooks):
     layer = nn.Linear(2, 2)
     torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.ones(2, 2)))
     assert layer.weight.sum() == 4
+
+
+def test_a_pause_in_one_thread_hides_nothing_in_another(hooks):
+    class Calls(Listener):
+        def before_call(self, call):
+            seen.append(call.module)
+
+    seen, ours, theirs = [], nn.ReLU(), nn.Tanh()
+    hooks.listeners.append(Calls())
+    with hooks.unwatched():
+        ours(torch.ones(1))
+        (thread := threading.Thread(target=theirs, args=[torch.ones(1)])).start()
+        thread.join()
+    assert seen == [theirs]
 
 
 def test_steps_are_still_counted_after_one_has_raised(hooks):

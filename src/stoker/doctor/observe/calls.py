@@ -106,6 +106,5 @@ class CallWatcher(Listener):
             is_per_token = scores.ndim == 3 and scores.shape[:2] == current.tokens.shape
             if is_per_token and is_vocabulary(scores.size(2), current.table):
                 if not is_sharded(scores):
-                    with self.hooks.unwatched():
-                        summary.next_token_loss = next_token_loss(scores, current.tokens)
+                    summary.next_token_loss = next_token_loss(scores, current.tokens)
                 break

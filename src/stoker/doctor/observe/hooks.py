@@ -103,6 +103,7 @@ class StandIn(Protocol):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stack: list[Call] = []
+        self.is_paused = False
 
 
 class Hooks:
@@ -111,7 +112,7 @@ class Hooks:
         self.patches = Patches(self.record.problems)
         self.listeners: list[Listener] = []
         self.stand_in: StandIn | None = None
-        self.paused = False  # during backward passes, and the doctor's own experiments
+        self._is_in_backward = False  # for all threads, since autograd has its own
         self.optimizers: list[Optimizer] = []  # those that step, without any that they wrap
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.ending_thread: int | None = None  # Once it is set, all others stop at their next hook.
@@ -157,6 +158,10 @@ class Hooks:
         return self._thread.stack
 
     @property
+    def paused(self) -> bool:
+        return self._is_in_backward or self._thread.is_paused
+
+    @property
     def step_depth(self) -> int:
         """How many optimizer steps are under way. One that has raised is off the stack."""
         if self._step_frames:
@@ -185,11 +190,12 @@ class Hooks:
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
-        was_paused, self.paused = self.paused, True
+        """Hides the doctor's own experiments from the listeners. Other threads stay watched."""
+        was_paused, self._thread.is_paused = self._thread.is_paused, True
         try:
             yield
         finally:
-            self.paused = was_paused
+            self._thread.is_paused = was_paused
 
     def tell(self, event: Callable[[Listener], None]) -> None:
         if self.ending_thread not in (None, threading.get_ident()):
@@ -278,8 +284,11 @@ class Hooks:
         if self.stand_in is not None:
             self.stand_in.backward()
         else:
-            with self.unwatched():
+            self._is_in_backward = True
+            try:
                 original(tensors, *args, **kwargs)
+            finally:
+                self._is_in_backward = False
         self.tell(lambda listener: listener.after_backward(tensors))
 
     def _clip(self, keyword: str, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
