@@ -14,48 +14,54 @@ HERE = Path(__file__).parent
 
 
 def a_loss(model: torch.nn.Module, script: ModuleType) -> float:
-    # The script numbers the symbols that it has read, so a mutant that reads more or less text
-    # has other numbers for them. Both are sorted, but only the mutant knows its own.
-    path = os.environ["CASE_DATA"]
-    corpus = script.Corpus(path)
-    symbols = type(model).forward.__globals__["Corpus"](path).symbols
-    renumber = torch.tensor([symbols.index(s) if s in symbols else 0 for s in corpus.symbols])
-    rows = windows(renumber[corpus.valid], 17)
-    return prefix_loss(lambda tokens: model(tokens.t())[0][-1], rows)
+    held_out = b"".join(script.read_documents(os.environ["CASE_DATA"])[1])
+    rows = windows(torch.tensor(list(held_out)), script.CONTEXT + 1)
+    return prefix_loss(lambda tokens: model(tokens).logits[:, -1], rows)
 
 
 def b_loss(model: torch.nn.Module, script: ModuleType) -> float:
-    source, prefix, gold = script.make_batch(script.load_words()[1][:512])
-    logits = [model(source, prefix[:, : end + 1])[:, -1] for end in range(prefix.shape[1])]
-    return F.cross_entropy(torch.stack(logits, dim=2), gold, ignore_index=script.PAD).item()
+    # A mutant that numbers its symbols otherwise is still a model: it is asked in its own numbers.
+    own = type(model).forward.__globals__
+    numbers = own["Cloze"](script.SYMBOLS + "?").codes
+    if len(numbers.unique()) != script.UNKNOWN + 1:  # Merging symbols must not make the task easy.
+        numbers = torch.arange(script.UNKNOWN + 1)
+    _, clean, hidden = script.get_splits()[1].sample(512)
+    clean = numbers[clean]
+    return F.cross_entropy(
+        model(clean.masked_fill(hidden, own["MASK"]))[hidden], clean[hidden]
+    ).item()
 
 
 UNSEEN = (
     Case(
         HERE / "unseen_a.py",
-        "RNNModel",
+        "MoeForCausalLM",
         a_loss,
         {
-            "initialisation": "RNNModel.init_weights",
-            "optimizer": "LR CLIP EPOCHS build_optimizer train_epoch main",
-            "loss": "sequence_loss train_epoch:loss",
-            "data": "BATCH_SIZE BPTT MAX_CHARS Corpus batchify chunks main:train_data",
-            "model": "EMSIZE NHID DROPOUT RNNModel main:model train_epoch:hidden",
-            "evaluation": "parse_args evaluate validate_and_save main:val_data main:best",
+            "initialisation": "MoeForCausalLM.post_init",
+            "optimizer": "TOTAL_STEPS BASE_LR warmup_stable_decay pretrain run",
+            "loss": "BALANCE_WEIGHT Experts.forward:balance MoeForCausalLM.forward:loss "
+            "pretrain:objective",
+            "data": "CONTEXT ROWS read_documents pack pretrain:order pretrain:batch "
+            "pretrain:outputs",
+            "model": "VOCAB WIDTH QUERY_HEADS EXPERTS alibi MultiQueryAttention Experts "
+            "MoeForCausalLM run:model",
+            "evaluation": "perplexity export pretrain:ppl",
         },
     ),
     Case(
         HERE / "unseen_b.py",
-        "Seq2Seq",
+        "ClozeNet",
         b_loss,
         {
-            "initialisation": "initialise",
-            "optimizer": "Trainer main",
-            "loss": "Trainer.loss Trainer.fit:loss",
-            "data": "ALPHABET PAD load_words pad make_batch Trainer:batch_size Trainer.fit:words "
-            "main:train",
-            "model": "D_MODEL HEADS sinusoids Attention Seq2Seq main:model",
-            "evaluation": "Trainer.validate save",
+            "initialisation": "weights_init net.apply",
+            "optimizer": "EPOCHS STEPS_PER_EPOCH LR train main",
+            "loss": "cloze_loss train:loss",
+            "data": "SYMBOLS UNKNOWN MASK CROP BATCH MASK_RATE Cloze get_splits train:clean "
+            "main:train_set",
+            "model": "CHANNELS ResidualUnit ClozeNet main:net",
+            "evaluation": "AverageMeter train:meter meter.update test checkpoint main:test_batch "
+            "main:accuracy",
         },
     ),
 )

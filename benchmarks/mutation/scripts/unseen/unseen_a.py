@@ -1,142 +1,148 @@
-"""Character-level LSTM language model, trained with truncated backpropagation through time."""
+"""A byte-level mixture-of-experts language model with ALiBi, trained on packed paragraphs."""
 
-import argparse
-import math
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-
-def parse_args():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--save", default="lstm.pt")
-    parser.add_argument("--seed", type=int, default=int(os.environ.get("SEED", 0)))
-    return parser.parse_args()
-
-
-EMSIZE = 32
-NHID = 64
-DROPOUT = 0.05
-BATCH_SIZE = 16
-BPTT = 16
-EPOCHS = 2
-MAX_CHARS = 42000
-LR = 0.015
-CLIP = 0.5
+VOCAB = 128
+WIDTH = 32
+QUERY_HEADS = 4
+EXPERTS = 3
+CONTEXT = 16
+ROWS = 32
+TOTAL_STEPS = 300
+BASE_LR = 0.012
+BALANCE_WEIGHT = 0.01
 
 
-class Corpus:
-    def __init__(self, path):
-        text = Path(path).read_text(encoding="utf-8")[:MAX_CHARS]
-        self.symbols = sorted(set(text))
-        index = {symbol: i for i, symbol in enumerate(self.symbols)}
-        ids = torch.tensor([index[symbol] for symbol in text])
-        cut = int(len(ids) * 0.92)
-        self.train = ids[:cut]
-        self.valid = ids[cut:]
+def read_documents(path):
+    paragraphs = Path(path).read_bytes().split(b"\n\n")
+    documents = [paragraph + b"\n\n" for paragraph in paragraphs if paragraph]
+    return documents[:-300], documents[-300:]
 
 
-def batchify(ids, columns):
-    """Cut the stream into parallel columns: (time, batch)."""
-    length = ids.size(0) // columns
-    ids = ids[: length * columns]
-    return ids.view(columns, -1).t().contiguous()
+def pack(documents):
+    """Join the documents and cut them into rows of equal length, without padding."""
+    stream = torch.frombuffer(bytearray(b"".join(documents)), dtype=torch.uint8)
+    return stream.unfold(0, CONTEXT + 1, CONTEXT).long()
 
 
-def chunks(source):
-    for i in range(0, source.size(0) - 1, BPTT):
-        length = min(BPTT, source.size(0) - 1 - i)
-        yield source[i : i + length], source[i + 1 : i + 1 + length]
+def alibi(length):
+    slopes = 2.0 ** -torch.arange(QUERY_HEADS)
+    distance = torch.arange(length)[:, None] - torch.arange(length)[None, :]
+    bias = -slopes[:, None, None] * distance
+    return bias.masked_fill(distance < 0, float("-inf"))
 
 
-class RNNModel(nn.Module):
-    def __init__(self, ntokens):
+class MultiQueryAttention(nn.Module):
+    def __init__(self):
         super().__init__()
-        self.encoder = nn.Embedding(ntokens, EMSIZE)
-        self.rnn = nn.LSTM(EMSIZE, NHID)
-        self.project = nn.Linear(NHID, EMSIZE)
-        self.norm = nn.LayerNorm(EMSIZE)
-        self.drop = nn.Dropout(DROPOUT)
-        self.decoder = nn.Linear(EMSIZE, ntokens)
-        self.init_weights()
+        self.head_dim = WIDTH // QUERY_HEADS
+        self.to_q = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.to_kv = nn.Linear(WIDTH, 2 * self.head_dim, bias=False)
+        self.to_out = nn.Linear(WIDTH, WIDTH, bias=False)
 
-    def init_weights(self):
-        nn.init.uniform_(self.encoder.weight, -0.5, 0.5)
-        nn.init.uniform_(self.decoder.weight, -0.1, 0.1)
-        nn.init.zeros_(self.decoder.bias)
-        nn.init.orthogonal_(self.rnn.weight_hh_l0, gain=1.0)
-
-    def forward(self, tokens, hidden=None):
-        emb = self.encoder(tokens)
-        output, hidden = self.rnn(emb, hidden)
-        output = self.project(self.drop(output))
-        output = self.norm(emb + output)
-        return torch.log_softmax(self.decoder(output), dim=-1), hidden
+    def forward(self, x):
+        batch, length, _ = x.shape
+        q = self.to_q(x).view(batch, length, QUERY_HEADS, self.head_dim)
+        k, v = self.to_kv(x).chunk(2, dim=-1)
+        sim = torch.einsum("bihd,bjd->bhij", q, k) * self.head_dim**-0.5
+        attn = torch.softmax(sim + alibi(length), dim=-1)
+        out = torch.einsum("bhij,bjd->bihd", attn, v)
+        return self.to_out(out.reshape(batch, length, WIDTH))
 
 
-def sequence_loss(log_probs, targets):
-    picked = log_probs.gather(2, targets.unsqueeze(2))
-    return -picked.sum() / targets.numel()
+class Experts(nn.Module):
+    """Every expert runs on every token, which is faster than dispatching at this size."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(WIDTH, EXPERTS, bias=False)
+        self.up = nn.Linear(WIDTH, EXPERTS * WIDTH, bias=False)
+        self.down = nn.Linear(EXPERTS * WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        tokens = x.reshape(-1, WIDTH)
+        probs = self.router(tokens).softmax(dim=-1)
+        chosen = torch.zeros_like(probs).scatter(1, probs.topk(2).indices, 1.0)
+        hidden = F.relu(self.up(tokens)).view(-1, EXPERTS, WIDTH)
+        mixed = self.down((hidden * (probs * chosen).unsqueeze(-1)).flatten(1))
+        balance = EXPERTS * torch.dot(chosen.mean(dim=0), probs.mean(dim=0))
+        return mixed.view_as(x), balance
 
 
-def build_optimizer(model, total_steps):
-    optimizer = torch.optim.Adam(model.parameters(), lr=LR, betas=(0.9, 0.99), eps=1e-8)
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, max_lr=LR, total_steps=total_steps, pct_start=0.1, cycle_momentum=False
-    )
-    return optimizer, scheduler
+class MoeForCausalLM(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCAB, WIDTH)
+        self.attention = MultiQueryAttention()
+        self.experts = Experts()
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH, bias=False) for _ in range(3))
+        self.unembedding = nn.Linear(WIDTH, VOCAB)
+        self.post_init()
+
+    def post_init(self):
+        nn.init.trunc_normal_(self.embedding.weight, std=0.3)
+        nn.init.normal_(self.experts.router.weight, std=0.02)
+        nn.init.constant_(self.unembedding.bias, 0.0)
+
+    def forward(self, input_ids, labels=None):
+        states = self.embedding(input_ids)
+        states = states + self.attention(self.norms[0](states))
+        update, balance = self.experts(self.norms[1](states))
+        logits = self.unembedding(self.norms[2](states + update))
+        loss = None if labels is None else F.cross_entropy(logits.view(-1, VOCAB), labels.flatten())
+        return SimpleNamespace(logits=logits, loss=loss, aux_loss=balance)
 
 
-def train_epoch(model, source, optimizer, scheduler):
-    model.train()
-    hidden = None
-    for batch, (inputs, targets) in enumerate(chunks(source)):
-        optimizer.zero_grad()
-        log_probs, hidden = model(inputs, hidden)
-        hidden = tuple(state.detach() for state in hidden)
-        loss = sequence_loss(log_probs, targets)
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-        optimizer.step()
-        scheduler.step()
-        if batch % 50 == 0:
-            print(f"| batch {batch:3d} | loss {loss.item():.4f}")
+def warmup_stable_decay(step):
+    if step < 15:
+        return (step + 1) / 15
+    return min(1.0, (TOTAL_STEPS - step) / (0.4 * TOTAL_STEPS))
 
 
-def evaluate(model, source):
+def perplexity(model, rows):
     model.eval()
-    total, hidden = 0.0, None
-    with torch.no_grad():
-        for inputs, targets in chunks(source):
-            log_probs, hidden = model(inputs, hidden)
-            total += len(inputs) * sequence_loss(log_probs, targets).item()
-    return total / (len(source) - 1)
+    with torch.inference_mode():
+        loss = model(rows[:, :-1], labels=rows[:, 1:]).loss
+    model.train()
+    return loss.exp().item()
 
 
-def validate_and_save(model, source, best, path):
-    val_loss = evaluate(model, source)
-    print(f"| valid loss {val_loss:.4f} | bits per character {val_loss / math.log(2):.3f}")
-    if val_loss < best:
-        torch.save(model.state_dict(), path)
-    return min(best, val_loss)
+def pretrain(model, rows, held_out):
+    opt = torch.optim.AdamW(model.parameters(), BASE_LR, weight_decay=0.02, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(opt, warmup_stable_decay)
+    order = torch.randperm(len(rows))
+    global_step = 0
+    while global_step < TOTAL_STEPS:
+        batch = rows[order[global_step * ROWS : (global_step + 1) * ROWS]]
+        outputs = model(batch[:, :-1], labels=batch[:, 1:])
+        objective = outputs.loss + BALANCE_WEIGHT * outputs.aux_loss
+        objective.backward()
+        opt.step()
+        schedule.step()
+        model.zero_grad()
+        global_step += 1
+        if global_step % 100 == 0:
+            ppl = perplexity(model, held_out[:128])
+            print(f"[{global_step}/{TOTAL_STEPS}] loss={outputs.loss.item():.3f} ppl={ppl:.2f}")
 
 
-def main():
-    args = parse_args()
-    torch.manual_seed(args.seed)
-    corpus = Corpus(os.environ["CASE_DATA"])
-    train_data = batchify(corpus.train, BATCH_SIZE)
-    val_data = batchify(corpus.valid, BATCH_SIZE)
-    model = RNNModel(len(corpus.symbols))
-    steps_per_epoch = math.ceil((len(train_data) - 1) / BPTT)
-    optimizer, scheduler = build_optimizer(model, EPOCHS * steps_per_epoch)
-    best = math.inf
-    for _ in range(EPOCHS):
-        train_epoch(model, train_data, optimizer, scheduler)
-        best = validate_and_save(model, val_data, best, args.save)
+def run():
+    torch.manual_seed(int(os.environ.get("SEED", 0)))
+    train_docs, test_docs = read_documents(os.environ["CASE_DATA"])
+    model = MoeForCausalLM()
+    pretrain(model, pack(train_docs), pack(test_docs))
+    export(model)
+
+
+def export(model):
+    torch.save(model.state_dict(), "pytorch_model.bin")
 
 
 if __name__ == "__main__":
-    main()
+    run()

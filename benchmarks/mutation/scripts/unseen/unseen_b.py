@@ -1,147 +1,141 @@
-"""A small encoder-decoder that puts the vowels back into words: 'spk' -> 'speak'."""
+"""Fill in hidden characters from both sides with a dilated convolutional network."""
 
-import math
 import os
-import random
-import re
 import string
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import nn
+from torch import nn, optim
 
-SEED = int(os.environ.get("SEED", 0))
-ALPHABET = "_^$" + string.ascii_lowercase
-PAD = ALPHABET.index("_")
-D_MODEL = 32
-HEADS = 2
+SYMBOLS = " \n,." + string.ascii_lowercase
+UNKNOWN = len(SYMBOLS)
+MASK = UNKNOWN + 1
+
+CHANNELS = 32
+CROP = 32
+BATCH = 12
+MASK_RATE = 0.2
+EPOCHS = 3
+STEPS_PER_EPOCH = 100
+LR = 0.25
 
 
-def load_words():
+class Cloze:
+    """Random crops of a text, with some characters hidden afresh each time."""
+
+    def __init__(self, text):
+        table = {char: code for code, char in enumerate(SYMBOLS)}
+        self.codes = torch.tensor([table.get(char, UNKNOWN) for char in text.lower()])
+
+    def sample(self, count):
+        starts = torch.randint(0, len(self.codes) - CROP, (count, 1))
+        clean = self.codes[starts + torch.arange(CROP)]
+        hidden = torch.rand(clean.shape) < MASK_RATE
+        return torch.where(hidden, MASK, clean), clean, hidden
+
+
+def get_splits():
     text = Path(os.environ["CASE_DATA"]).read_text(encoding="utf-8")
-    words = re.findall(r"\b[a-z]{3,7}\b", text[:150000].lower())
-    held_out = len(words) // 10
-    return words[held_out:], words[:held_out]
+    return Cloze(text[:120000]), Cloze(text[-20000:])
 
 
-def pad(strings):
-    longest = max(len(s) for s in strings)
-    return torch.tensor([[ALPHABET.index(c) for c in s.ljust(longest, "_")] for s in strings])
-
-
-def make_batch(words):
-    source = pad([re.sub("[aeiou]", "", word) + "$" for word in words])
-    target = pad(["^" + word + "$" for word in words])
-    return source, target[:, :-1], target[:, 1:]
-
-
-def sinusoids(length, width):
-    rates = torch.exp(-math.log(100.0) * torch.arange(0, width, 2) / width)
-    angles = torch.arange(length).unsqueeze(1) * rates
-    return torch.cat([angles.sin(), angles.cos()], dim=-1)
-
-
-class Attention(nn.Module):
-    def __init__(self):
+class ResidualUnit(nn.Module):
+    def __init__(self, channels, dilation):
         super().__init__()
-        self.query = nn.Linear(D_MODEL, D_MODEL, bias=False)
-        self.key_value = nn.Linear(D_MODEL, 2 * D_MODEL, bias=False)
-        self.norm = nn.LayerNorm(D_MODEL)
+        self.conv = nn.Conv1d(
+            channels, channels, 3, padding=dilation, dilation=dilation, bias=False
+        )
+        self.bn = nn.BatchNorm1d(channels, momentum=0.1)
+        self.act = nn.LeakyReLU(0.1)
 
-    def forward(self, x, memory, allowed):
-        k, v = self.key_value(memory).chunk(2, dim=-1)
-        q, k, v = (t.unflatten(-1, (HEADS, -1)).transpose(1, 2) for t in (self.query(x), k, v))
-        scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
-        weights = scores.masked_fill(~allowed, -1e9).softmax(dim=-1)
-        return self.norm(x + (weights @ v).transpose(1, 2).flatten(2))
+    def forward(self, features):
+        out = self.conv(features)
+        out = self.act(self.bn(out))
+        return features + out
 
 
-class Seq2Seq(nn.Module):
-    def __init__(self):
+class ClozeNet(nn.Module):
+    def __init__(self, channels):
         super().__init__()
-        self.embed = nn.Embedding(len(ALPHABET), D_MODEL)
-        self.encoder = Attention()
-        self.decoder = Attention()
-        self.cross = Attention()
-        self.expand = nn.Linear(D_MODEL, 2 * D_MODEL)
-        self.contract = nn.Linear(2 * D_MODEL, D_MODEL, bias=False)
-        self.generator = nn.Linear(D_MODEL, len(ALPHABET))
-        self.register_buffer("positions", sinusoids(16, D_MODEL))
+        self.lookup = nn.Embedding(MASK + 1, channels)
+        self.body = nn.Sequential(*(ResidualUnit(channels, dilation) for dilation in (1, 1, 2)))
+        self.classifier = nn.Linear(channels, UNKNOWN + 1)
 
-    def represent(self, tokens):
-        return self.embed(tokens) * math.sqrt(D_MODEL) + self.positions[: tokens.size(1)]
-
-    def forward(self, source, prefix):
-        real = (source != PAD)[:, None, None, :]
-        steps = torch.arange(prefix.size(1))
-        earlier = steps.unsqueeze(0) <= steps.unsqueeze(1)
-        memory = self.represent(source)
-        memory = self.encoder(memory, memory, real)
-        x = self.represent(prefix)
-        x = self.decoder(x, x, earlier)
-        x = self.cross(x, memory, real)
-        x = x + self.contract(F.relu(self.expand(x)))
-        return self.generator(x)
+    def forward(self, codes):
+        features = self.lookup(codes).permute(0, 2, 1)
+        features = self.body(features)
+        return self.classifier(features.permute(0, 2, 1))
 
 
-def initialise(model):
-    for parameter in model.parameters():
-        if parameter.dim() > 1:
-            nn.init.xavier_uniform_(parameter, gain=0.7)
-    nn.init.normal_(model.embed.weight, std=D_MODEL**-0.5)
+def weights_init(layer):
+    if isinstance(layer, nn.Conv1d):
+        nn.init.kaiming_normal_(layer.weight, a=0.1, mode="fan_out")
+    elif isinstance(layer, nn.Embedding):
+        layer.weight.data.normal_(0.0, 0.3)
+    elif isinstance(layer, nn.BatchNorm1d):
+        layer.weight.data.fill_(0.5)
 
 
-class Trainer:
-    steps = 300
-    warmup = 30
-    peak_lr = 0.012
-    batch_size = 24
+class AverageMeter:
+    def __init__(self):
+        self.total = 0.0
+        self.count = 0
 
-    def __init__(self, model):
-        self.model = model
-        self.optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
+    def update(self, value, n):
+        self.total += value * n
+        self.count += n
 
-    def rate(self, step):
-        return self.peak_lr * min(step / self.warmup, 1.0) * (1 - 0.95 * step / self.steps)
+    @property
+    def average(self):
+        return self.total / max(self.count, 1)
 
-    def loss(self, words):
-        source, prefix, gold = make_batch(words)
-        logits = self.model(source, prefix)
-        return F.cross_entropy(logits.transpose(1, 2), gold, ignore_index=PAD, label_smoothing=0.02)
 
-    def fit(self, train, valid):
-        for step in range(1, self.steps + 1):
-            words = random.sample(train, self.batch_size)
-            loss = self.loss(words)
-            loss.backward()
-            nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=1.0)
-            self.optimizer.param_groups[0]["lr"] = self.rate(step)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            if step % 100 == 0:
-                print(f"step {step}: loss {loss.item():.4f}, valid {self.validate(valid):.4f}")
+def cloze_loss(scores, clean, hidden):
+    return nn.functional.cross_entropy(scores[hidden], clean[hidden])
 
-    @torch.no_grad()
-    def validate(self, words):
-        self.model.eval()
-        loss = self.loss(words[:256]).item()
-        self.model.train()
-        return loss
+
+def train(net, dataset, sgd, decay):
+    net.train()
+    meter = AverageMeter()
+    for _ in range(STEPS_PER_EPOCH):
+        corrupted, clean, hidden = dataset.sample(BATCH)
+        sgd.zero_grad()
+        loss = cloze_loss(net(corrupted), clean, hidden)
+        loss.backward()
+        nn.utils.clip_grad_value_(net.parameters(), 0.25)
+        sgd.step()
+        decay.step()
+        meter.update(loss.item(), int(hidden.sum()))
+    return meter.average
+
+
+@torch.no_grad()
+def test(net, batch):
+    net.eval()
+    corrupted, clean, hidden = batch
+    guesses = net(corrupted).argmax(dim=2)
+    return 100.0 * guesses.eq(clean)[hidden].float().mean().item()
+
+
+def checkpoint(net, sgd, epoch, accuracy):
+    state = {"net": net.state_dict(), "sgd": sgd.state_dict(), "epoch": epoch, "acc": accuracy}
+    torch.save(state, "cloze_last.pth")
 
 
 def main():
-    random.seed(SEED)
-    torch.manual_seed(SEED)
-    train, valid = load_words()
-    model = Seq2Seq()
-    initialise(model)
-    Trainer(model).fit(train, valid)
-    save(model)
-
-
-def save(model):
-    torch.save({"model": model.state_dict(), "alphabet": ALPHABET}, "vowels.pt")
+    torch.manual_seed(int(os.environ.get("SEED", 0)))
+    train_set, test_set = get_splits()
+    test_batch = test_set.sample(128)
+    net = ClozeNet(CHANNELS)
+    net.apply(weights_init)
+    sgd = optim.SGD(net.parameters(), LR, momentum=0.9, weight_decay=1e-4, nesterov=True)
+    iterations = EPOCHS * STEPS_PER_EPOCH
+    decay = optim.lr_scheduler.PolynomialLR(sgd, total_iters=iterations, power=1.0)
+    for epoch in range(EPOCHS):
+        train_loss = train(net, train_set, sgd, decay)
+        accuracy = test(net, test_batch)
+        print(f"Epoch {epoch} | Loss: {train_loss:.3f} | Acc: {accuracy:.1f}%")
+        checkpoint(net, sgd, epoch, accuracy)
 
 
 if __name__ == "__main__":
