@@ -15,11 +15,12 @@ from stoker.i18n import Message, tr
 
 # A swap must gain this share of the loss, and this many nats, beyond the noise. Less than that
 # separates two sound choices. An early lead may fade, so it takes more in a much longer run.
-GAIN, EARLY_GAIN = (0.03, 0.05), (0.15, 0.3)
+GAIN, EARLY_GAIN = (0.1, 0.05), (0.15, 0.3)
 # The same for the model, which is blamed only for the gap that no other swap closes. Stoker's own
 # is tuned for short runs, so a sound one may be a quarter behind it, and more in the first steps.
 BEHIND_FRACTION, BEHIND_NATS, STEPS_TO_BLAME_THE_MODEL = 0.4, 0.5, 200
-STEPS_TO_SEE_LEARNING = 100
+MIN_STEPS = 100  # In fewer, the twin with the highest learning rate always leads.
+LEARNED = 0.03  # the least share by which a loss should beat guessing
 
 # For each part: what takes its place, what to do about it, and where to look.
 PARTS = {
@@ -72,7 +73,7 @@ def find_the_part(
     least_gain = max(fraction * loss, nats)
     if "reference" in trained and comparison.gap("as_is", "reference") < least_gain:
         return
-    if _is_warming_up(run, trained["as_is"]):
+    if steps < MIN_STEPS or _is_warming_up(run, trained["as_is"]):
         return
     changes = _changes(run, steps)
     drifts = "reference" in trained and _drifts(launcher.reference())
@@ -158,10 +159,10 @@ def _learns_nothing(run: Run, comparison: Comparison, steps: int) -> Iterator[Fi
     """Where no twin beats guessing by the labels' frequencies, the labels may be unlearnable."""
     labels = Counter(label for reading in run.readings for label in reading.pooled if label >= 0)
     losses = [loss for name in comparison.twins if (loss := comparison.loss(name))]
-    if len(labels) < 2 or not run.losses or steps < STEPS_TO_SEE_LEARNING:
+    if len(labels) < 2 or not run.losses:
         return
     entropy = -sum(n * math.log(n / labels.total()) for n in labels.values()) / labels.total()
-    if min(losses) > (1 - GAIN[0]) * entropy:
+    if min(losses) > (1 - LEARNED) * entropy:
         message = Message(
             "After {steps:,} steps the loss is {loss:.2f} at best, in any of the twins. "
             "Guessing by the labels' frequencies gives {entropy:.2f}.",
