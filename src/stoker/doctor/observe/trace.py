@@ -45,7 +45,8 @@ class Trace(TorchFunctionMode):
         self.attentions: list[Attention] = []
         self.angles: list[Tensor] = []
         self.angle_place: Place | None = None
-        self.mask_place: Place | None = None  # where the first mask over positions is made
+        self.mask_place: Place | None = None  # where a mask that an attention uses is made
+        self._mask_made_at: Place | None = None
         self.saw_16_bits = False
         self.embedded: list[Tensor] = []  # every tensor that is used before the first layer
         self.linear_pair: tuple[nn.Module, nn.Module, Place | None] | None = None
@@ -120,8 +121,10 @@ class Trace(TorchFunctionMode):
             self._rotation = users_place()
         elif name == "dropout" and kwargs.get("training") and kwargs.get("p"):
             self._dropped_at = users_place()
-        elif self.mask_place is None and _may_be_a_mask(result, self.length):
-            self.mask_place = users_place()
+        elif self._mask_made_at is None and _may_be_a_mask(result, self.length):
+            self._mask_made_at = users_place()
+        elif name in ("masked_fill", "masked_fill_", "where") and self._product:
+            self.mask_place = self._mask_made_at
         elif name in _PRODUCTS:
             self._note_product(result, *args)
         elif name == "softmax" and args:
@@ -159,7 +162,7 @@ class Trace(TorchFunctionMode):
         if given.get("is_causal"):
             scores += torch.full_like(scores, -math.inf).triu(1)
         if type(mask) is Tensor:
-            part = _first_head(mask)
+            part, self.mask_place = _first_head(mask), self._mask_made_at
             scores += part.log() if mask.dtype == torch.bool else part
         self._attended(scores, query.size(-1), factor)
 
