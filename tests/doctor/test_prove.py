@@ -164,3 +164,9 @@ def test_data_that_repeats_still_gets_a_proof_and_is_said_to(prove, tmp_path):
     )
     proof, _, printed = prove(script, steps=20)
     assert proof["as_is"] < math.log(320) and "do not show overfitting" in printed
+
+
+@pytest.mark.slow
+def test_a_network_without_tokens_has_its_parts_swapped_too(prove):
+    proof, _, printed = prove(SCRIPTS / "healthy/no_tokens.py", steps=100)
+    assert proof["gains"].keys() == {"initialisation", "optimizer"}, printed

@@ -146,11 +146,13 @@ def _changes(run: Run, steps: int) -> dict[str, dict[str, Any]]:
         "initialisation": {"sound_initialisation": math.sqrt(0.4 / run.width)},
         "optimizer": {"plain_loop": True, "zero_gradients": True, "schedule": schedule},
     }
+    if not run.has_logits or run.task == "preference":
+        return changes
     weights = [abs(row.weight) for row in run.rows_of(run.passes[0]) if row.weight]
     is_plain = all(max(r.misfit, r.imbalance, abs(r.damping)) < 0.01 for r in run.readings)
     is_plain &= max(weights, default=0) < 1.05 * min(weights, default=1)
     is_plain &= not any(call.label_smoothing for call in run.record.loss_calls)
-    if run.has_logits and run.task != "preference" and not is_plain:
+    if not is_plain:
         changes["loss"] = {"plain_loss": True}
     return changes
 
