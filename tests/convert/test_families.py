@@ -11,7 +11,6 @@ from support import slow, tune_words
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stoker.config.model_size import parameter_count
 from stoker.errors import StokerError
 from stoker.inference.generate import generate
 from stoker.inference.sampling import Sampling
@@ -19,6 +18,7 @@ from stoker.kernels.attention import Documents
 from stoker.models.loading import open_model
 from stoker.models.native.hf_config import export_family, to_hf_config
 from stoker.models.native.hf_weights import hf_tensors
+from stoker.models.size import parameter_count
 
 GEMMA = {
     "head_dim": 16,

@@ -6,11 +6,11 @@ import pytest
 from support import snapshot
 
 from stoker.config.migrations import CONFIG_VERSION
-from stoker.config.model_size import parameter_count
 from stoker.config.parsing import read_config
 from stoker.config.settings import Settings
 from stoker.integrations.megatron.flags import KNOWN
 from stoker.models.native.presets import complete_model
+from stoker.models.size import parameter_count
 
 COMMON = """
     --num-layers 31 --hidden-size 2560 --num-attention-heads 32 --seq-length 1024

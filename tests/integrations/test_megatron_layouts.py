@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from stoker.config.model_size import parameter_count
 from stoker.config.parsing import read_config
 from stoker.config.settings import Settings
 from stoker.distributed.mesh import layout_problem
 from stoker.models.native.presets import complete_model
+from stoker.models.size import parameter_count
 
 LLAMA = """
     --num-layers 32 --hidden-size 4096 --num-attention-heads 32 --seq-length 4096

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from stoker.kernels import matmul, switch
 from stoker.kernels.cross_entropy import linear_cross_entropy
-from stoker.models.native.layers import Linear
+from stoker.models.layers import Linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 from stoker.data.batches import MicroBatch
 from stoker.inference.generate import KVCache
 from stoker.kernels.attention import Documents
+from stoker.models.layers import WorkingWeights
 from stoker.models.native.fast_path import for_inference, set_compute_dtype
-from stoker.models.native.layers import WorkingWeights
 from stoker.models.native.rope import rotation
 
 

@@ -10,13 +10,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from stoker.config.model_size import active_parameter_count, parameter_count
 from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
 from stoker.kernels.attention import Documents
 from stoker.models.loading import open_model
 from stoker.models.native.experts import LoadBalancing
 from stoker.models.native.presets import complete_model
+from stoker.models.size import active_parameter_count, parameter_count
 from stoker.optim.muon import Muon
 
 MOE = {"model.experts": 4, "train.steps": 6}

@@ -7,10 +7,10 @@ from support import metric, train_words, tune_words
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from stoker.config.model_size import adapter_parameter_count
 from stoker.models.loading import load_with_adapters, open_model
+from stoker.models.lora import add_adapters
 from stoker.models.native.decoder import meta_decoder
-from stoker.models.native.lora import add_adapters
+from stoker.models.size import adapter_parameter_count
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from support import curves, metric, tune_words
 from transformers import LlamaConfig
 
 from stoker.config.settings import LoraSettings
+from stoker.models.lora import add_adapters
 from stoker.models.native.decoder import materialize, meta_decoder
-from stoker.models.native.lora import add_adapters
 from stoker.models.native.weights import load_weights
 
 QLORA = {"lora.rank": 4, "lora.quantize": "nf4", "optim.lr": 0.01}

@@ -11,7 +11,7 @@ from support import events, metric, train_words
 
 from stoker.config.parsing import read_config
 from stoker.kernels import cross_entropy, switch
-from stoker.models.native.layers import WorkingWeights
+from stoker.models.layers import WorkingWeights
 
 PASSED = "the fast path gives the plain path's gradients"
 WIDE = {"model.width": 128, "model.layers": 1, "train.steps": 2}

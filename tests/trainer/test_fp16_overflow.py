@@ -10,7 +10,7 @@ from support import curves, train_words, tune_words
 
 import stoker as package
 from stoker.cli import main
-from stoker.models.native.layers import WorkingWeights
+from stoker.models.layers import WorkingWeights
 
 OVERFLOWS = "overflows in fp16, so it computes in fp32"
 

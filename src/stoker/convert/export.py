@@ -16,7 +16,7 @@ from stoker.models.base_model import find_base, has_recorded_config
 from stoker.models.loading import SavedModel, load_with_adapters, model_inputs, open_model
 from stoker.models.native.folder import is_stoker_model_folder
 from stoker.models.native.hf_config import read_hf_config
-from stoker.models.native.peft import ADAPTER_CONFIG
+from stoker.models.peft import ADAPTER_CONFIG
 from stoker.outputs import MANIFEST, require_writable
 from stoker.runs.checkpoints import note_better_checkpoint
 from stoker.runs.folder import RunFolder

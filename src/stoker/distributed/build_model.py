@@ -12,6 +12,8 @@ from stoker.distributed.parallelism import Parallelism
 from stoker.distributed.pipeline import Pipeline
 from stoker.distributed.tensor_parallel import apply_tensor_parallel, shard_adapters
 from stoker.models.causal_lm import CausalLM
+from stoker.models.layers import WorkingWeights
+from stoker.models.lora import add_adapters, freeze
 from stoker.models.native.decoder import Decoder, materialize, meta_decoder
 from stoker.models.native.fast_path import (
     apply_fast_path,
@@ -19,8 +21,6 @@ from stoker.models.native.fast_path import (
     is_one_graph,
     set_compute_dtype,
 )
-from stoker.models.native.layers import WorkingWeights
-from stoker.models.native.lora import add_adapters, freeze
 
 
 def build_model(parallelism: Parallelism) -> CausalLM:

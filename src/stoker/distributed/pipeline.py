@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from stoker import torch_compat
-from stoker.config.model_size import active_parameter_count, embedding_and_head_parameter_count
 from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
 from stoker.dtensor import all_gather_stages, local
 from stoker.models.causal_lm import LayerCache
 from stoker.models.native.decoder import Decoder
+from stoker.models.size import active_parameter_count, embedding_and_head_parameter_count
 
 # Stages exchange activations of a fixed length. A new length needs a new schedule, so lengths are
 # rounded up to this.

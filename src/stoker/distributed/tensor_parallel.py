@@ -20,9 +20,9 @@ from stoker.device import on_device
 from stoker.distributed.collectives import AllReduceInBackward, AllReduceInForward
 from stoker.dtensor import local, sharded_axes
 from stoker.kernels.cross_entropy import linear_cross_entropy
+from stoker.models.lora import LoraEmbedding, LoraHead, LoraLinear, adapted, row_deltas
 from stoker.models.native.decoder import Block, Decoder
 from stoker.models.native.experts import MixtureOfExperts
-from stoker.models.native.lora import LoraEmbedding, LoraHead, LoraLinear, adapted, row_deltas
 
 # These weights are replicated, but each rank applies them only to its own heads or its part of an
 # expert. Their gradients must be summed, not averaged.

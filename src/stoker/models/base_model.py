@@ -18,7 +18,7 @@ from stoker.errors import StokerError, require_version
 from stoker.i18n import Message, tr
 from stoker.models.loading import SavedModel, open_model
 from stoker.models.native.hf_weights import weight_files
-from stoker.models.native.peft import ADAPTER_CONFIG, Adapters
+from stoker.models.peft import ADAPTER_CONFIG, Adapters
 from stoker.runs.checkpoints import Checkpoints
 from stoker.runs.folder import RunFolder
 

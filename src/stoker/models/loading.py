@@ -17,6 +17,7 @@ from stoker.device import Compute
 from stoker.errors import StokerError
 from stoker.i18n import Message
 from stoker.models.causal_lm import CausalLM
+from stoker.models.lora import add_adapters, merged_weights
 from stoker.models.native.decoder import Decoder, materialize, meta_decoder
 from stoker.models.native.fast_path import for_inference, use_fp32_on_overflow
 from stoker.models.native.folder import (
@@ -26,9 +27,8 @@ from stoker.models.native.folder import (
 )
 from stoker.models.native.hf_config import read_hf_settings
 from stoker.models.native.hf_weights import HfCheckpoint, open_hf_tensors
-from stoker.models.native.lora import add_adapters, merged_weights
-from stoker.models.native.peft import ADAPTER_CONFIG, Adapters, merge_with_peft
 from stoker.models.native.weights import Weights, load_weights, with_new_tokens
+from stoker.models.peft import ADAPTER_CONFIG, Adapters, merge_with_peft
 from stoker.outputs import inputs_of
 from stoker.runs.checkpoints import (
     STATE_FILE,

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stoker import console
-from stoker.config.model_size import parameter_count
 from stoker.config.settings import Settings
 from stoker.data.batches import Batch, Collator
 from stoker.data.cache import Cache
@@ -22,6 +21,7 @@ from stoker.data.run_data import DataFacts
 from stoker.data.tokenizer.base import Tokenizer
 from stoker.doctor.rules.live.data import check_tokens_per_step
 from stoker.i18n import tr
+from stoker.models.size import parameter_count
 from stoker.objectives.objective import Description, Objective, Split
 from stoker.recipe.lengths import default_vocab_size
 from stoker.recipe.objectives import MAX_EPOCHS, TOKENS_PER_PARAMETER, pretraining_defaults

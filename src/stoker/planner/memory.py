@@ -7,13 +7,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from stoker.config.model_size import (
-    adapter_parameter_count,
-    block_parameter_count,
-    embedding_and_head_parameter_count,
-    expert_parameter_count,
-    parameter_count,
-)
 from stoker.config.settings import Settings
 from stoker.device import Compute
 from stoker.distributed.mesh import BATCH_AXES, FLATTENED_AXES, MeshShape, is_sharded
@@ -22,6 +15,13 @@ from stoker.environment import local_ranks
 from stoker.inference.generate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
 from stoker.kernels.cross_entropy import default_chunk_rows
 from stoker.kernels.nf4 import BYTES_PER_WEIGHT as NF4_BYTES_PER_WEIGHT
+from stoker.models.size import (
+    adapter_parameter_count,
+    block_parameter_count,
+    embedding_and_head_parameter_count,
+    expert_parameter_count,
+    parameter_count,
+)
 from stoker.optim.muon import max_batch_elements
 
 # The default micro-batch has at most this many tokens, even where more would fit.

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker.config.model_size import (
+from stoker.config.settings import Settings
+from stoker.distributed.mesh import FLATTENED_AXES, MeshShape, layout_problem
+from stoker.models.size import (
     active_parameter_count,
     embedding_and_head_parameter_count,
     parameter_count,
 )
-from stoker.config.settings import Settings
-from stoker.distributed.mesh import FLATTENED_AXES, MeshShape, layout_problem
 from stoker.planner import memory
 from stoker.planner.fit import fits
 from stoker.planner.memory import Machine, Stage, stages_of

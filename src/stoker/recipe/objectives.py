@@ -5,10 +5,10 @@ An `Objective` names one of these functions as its `defaults`.
 
 import math
 
-from stoker.config.model_size import parameter_count
 from stoker.config.settings import Settings
 from stoker.data.run_data import DataFacts
 from stoker.errors import StokerError
+from stoker.models.size import parameter_count
 
 TOKENS_PER_PARAMETER = 20  # the compute-optimal budget: Hoffmann et al., 2022
 MAX_EPOCHS = 4  # Repeats up to here are nearly as good as new text: Muennighoff et al., 2023

@@ -24,8 +24,8 @@ from stoker.errors import StokerError
 from stoker.i18n import Message, tr
 from stoker.models.base_model import choose_base
 from stoker.models.loading import SavedModel
+from stoker.models.lora import add_adapters
 from stoker.models.native.decoder import meta_decoder
-from stoker.models.native.lora import add_adapters
 from stoker.monitor.selection import select
 from stoker.objectives import OBJECTIVES, with_objective
 from stoker.objectives.objective import Objective

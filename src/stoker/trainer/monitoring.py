@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.config.model_size import active_parameter_count, embedding_and_head_parameter_count
 from stoker.config.settings import Settings
 from stoker.data.batches import Batch
 from stoker.distributed.parallelism import Parallelism
 from stoker.errors import GuardError
 from stoker.i18n import Message
 from stoker.kernels.switch import reference_kernels
+from stoker.models.size import active_parameter_count, embedding_and_head_parameter_count
 from stoker.monitor.activations import first_non_finite
 from stoker.monitor.guard import Verdict, report_drift, report_skip
 from stoker.monitor.recorder import Recorder

@@ -8,7 +8,6 @@ import torch
 from rich.cells import set_cell_size
 
 from stoker import console
-from stoker.config.model_size import active_parameter_count, parameter_count
 from stoker.config.settings import PARALLEL_AXES, Settings
 from stoker.data.run_data import DataFacts
 from stoker.device import choose_compute
@@ -16,6 +15,7 @@ from stoker.distributed.mesh import require_layout_fits
 from stoker.environment import launched_ranks
 from stoker.errors import StokerError
 from stoker.i18n import tr, translated
+from stoker.models.size import active_parameter_count, parameter_count
 from stoker.objectives import OBJECTIVES
 from stoker.planner import memory
 from stoker.planner.fit import Fit, describe_fit, find_fit, fits

@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor
 
 from stoker import console
-from stoker.config.model_size import block_parameter_count, embedding_and_head_parameter_count
 from stoker.config.settings import Settings
 from stoker.data.batches import Batch, Collator, MicroBatch
 from stoker.data.run_data import DataFacts
@@ -20,6 +19,7 @@ from stoker.doctor.experiments.twins import TWIN_NAMES, Reference
 from stoker.doctor.observe.record import Twin
 from stoker.kernels.attention import Documents
 from stoker.models.native.presets import complete_model
+from stoker.models.size import block_parameter_count, embedding_and_head_parameter_count
 from stoker.objectives.pretrain import Pretraining
 from stoker.planner.memory import Machine
 from stoker.recipe.resolve import resolve

@@ -6,16 +6,16 @@ from collections import Counter
 from rich.cells import set_cell_size
 
 from stoker import console
-from stoker.config.model_size import (
-    active_parameter_count,
-    adapter_parameter_count,
-    parameter_count,
-)
 from stoker.config.settings import ModelSettings, Settings
 from stoker.distributed.parallelism import Parallelism
 from stoker.extras import note_missing
 from stoker.i18n import Message, tr
 from stoker.models.native.hf_config import export_family, why_not_exportable
+from stoker.models.size import (
+    active_parameter_count,
+    adapter_parameter_count,
+    parameter_count,
+)
 from stoker.objectives.objective import Description
 from stoker.optim.schedules import peak_factor, warmup_steps
 from stoker.runs.checkpoints import Checkpoint, note_better_checkpoint

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from stoker import files
-from stoker.config.model_size import adapter_parameter_count, parameter_count
 from stoker.config.settings import LoraSettings
 from stoker.convert.hf.model import Storage, building_export, write_hf_model
 from stoker.convert.hf.model_card import History, model_card
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
+from stoker.models.lora import LoraExperts, LoraLinear, lora_embeddings, merged_weights
 from stoker.models.native.decoder import Decoder, is_adapter, materialize, meta_decoder
 from stoker.models.native.families.family import Family
 from stoker.models.native.hf_config import export_family, why_not_exportable
-from stoker.models.native.lora import LoraExperts, LoraLinear, lora_embeddings, merged_weights
 from stoker.models.native.weights import load_weights, save_tensors
+from stoker.models.size import adapter_parameter_count, parameter_count
 from stoker.outputs import FolderOutput
 
 ADAPTER_FOLDER = FolderOutput("adapters")

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from stoker import console, files
-from stoker.config.model_size import parameter_count
 from stoker.convert.hf.model_card import CARD_FILE, History, model_card
 from stoker.data.examples.templates import stop_ids
 from stoker.data.tokenizer import Tokenizer
@@ -28,6 +27,7 @@ from stoker.models.native.folder import write_native_model
 from stoker.models.native.hf_config import export_family, to_hf_config, why_not_exportable
 from stoker.models.native.hf_weights import hf_tensors
 from stoker.models.native.weights import save_tensors
+from stoker.models.size import parameter_count
 from stoker.outputs import FolderOutput
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from stoker.config.model_size import parameter_count
 from stoker.config.settings import ModelSettings, Settings, by_section
 from stoker.data.tokenizer import Tokenizer
+from stoker.models.size import parameter_count
 
 CARD_FILE = "README.md"
 _PATHS = (

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from stoker import console
-from stoker.config.model_size import parameter_count
 from stoker.config.settings import Settings, TokenizerSettings
 from stoker.convert.hf.model import MODEL_FOLDER, write_model_folder
 from stoker.convert.megatron.legacy import load_megatron_weights, megatron_settings, read_shards
@@ -30,6 +29,7 @@ from stoker.errors import StokerError
 from stoker.i18n import Message, tr
 from stoker.models.loading import MEGATRON_TRACKER_FILE
 from stoker.models.native.decoder import materialize, meta_decoder
+from stoker.models.size import parameter_count
 from stoker.outputs import inputs_of, require_writable
 
 

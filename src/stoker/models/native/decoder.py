@@ -19,8 +19,7 @@ from stoker.data.batches import MicroBatch
 from stoker.environment import keep_freed_memory
 from stoker.kernels.attention import Documents, Mask, attention
 from stoker.models.causal_lm import AuxiliaryLoss, CausalLM, LayerCache, ParameterRole
-from stoker.models.native.experts import LoadBalancing, MixtureOfExperts
-from stoker.models.native.layers import (
+from stoker.models.layers import (
     ACTIVATIONS,
     Head,
     Linear,
@@ -29,6 +28,7 @@ from stoker.models.native.layers import (
     make_norm,
     project,
 )
+from stoker.models.native.experts import LoadBalancing, MixtureOfExperts
 from stoker.models.native.rope import Rotation, rotation
 from stoker.models.native.weights import init_weights
 

@@ -10,7 +10,7 @@ from stoker.data.batches import MicroBatch
 from stoker.dtensor import all_reduce_in_stage, local
 from stoker.kernels.matmul import grouped_linear
 from stoker.models.causal_lm import AuxiliaryLoss, CausalLM
-from stoker.models.native.layers import ACTIVATIONS, CastWeight
+from stoker.models.layers import ACTIVATIONS, CastWeight
 
 
 class GroupedLinear(CastWeight, nn.Module):

@@ -16,8 +16,8 @@ from stoker.kernels.cross_entropy import compiled_chunk_loss
 from stoker.kernels.matmul import FP8_DIM_MULTIPLE, fp8_matmul
 from stoker.kernels.nf4 import bitsandbytes
 from stoker.models.causal_lm import LayerCache
+from stoker.models.layers import Head, Linear, fuse_for_inference
 from stoker.models.native.decoder import MLP, Decoder, fits_fp16
-from stoker.models.native.layers import Head, Linear, fuse_for_inference
 from stoker.models.native.rope import Rotation
 
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from stoker.config.model_size import parameter_count
 from stoker.config.settings import ModelSettings, fill
 from stoker.errors import StokerError
 from stoker.models.native.families import FAMILIES
+from stoker.models.size import parameter_count
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"layers": 4, "width": 128, "vocab_size": 8192, "context": 256},

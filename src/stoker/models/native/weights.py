@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stoker.config.settings import ModelSettings
 from stoker.dtensor import assign, local
 from stoker.errors import StokerError
-from stoker.models.native.layers import Linear
+from stoker.models.layers import Linear
 
 OUTPUT_PROJECTIONS = ("attention.output.weight", "down.weight")
 

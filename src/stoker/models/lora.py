@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from stoker.config.settings import LoraSettings, Projection
 from stoker.device import on_device
 from stoker.errors import StokerError
+from stoker.models.layers import Head, Linear
 from stoker.models.native.decoder import Decoder, base_parameters
 from stoker.models.native.experts import GroupedLinear
-from stoker.models.native.layers import Head, Linear
 
 
 class LoraLinear(Linear):
