@@ -45,8 +45,8 @@ def test_a_llama_factory_file_is_answered_too(stoker, tmp_path):
 
 
 def test_a_foreign_value_is_answered(stoker):
-    error = stoker("finetune", "--lora.targets", "q_proj,v_proj", status=2).err
-    assert "not 'q_proj'. Stoker calls it query." in error
+    error = stoker("finetune", "--optim.name", "adamw_torch", status=2).err
+    assert "not 'adamw_torch'. Stoker calls it adamw." in error
 
 
 def test_the_answers_name_real_settings():

@@ -137,7 +137,7 @@ class Parser(argparse.ArgumentParser):
             if prefixes and not name.startswith(prefixes):
                 continue
             kind, is_list = value_type(definition)
-            choices = typing.get_args(kind)
+            choices = list(map(str, typing.get_args(kind)))
             options: dict[str, Any] = {"metavar": "|".join(choices) or kind.__name__.upper()}
             if kind is bool:
                 options |= {"nargs": "?", "const": "true"}

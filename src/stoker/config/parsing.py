@@ -207,7 +207,8 @@ def parse_value(raw: object, kind: Any, bounds: Mapping[str, float]) -> Any:
     if kind is bool:
         return _choice(text, ("true", "false", "yes", "no", "on", "off")) in ("true", "yes", "on")
     if typing.get_origin(kind) is Literal:
-        return _choice(text, typing.get_args(kind))
+        choices = {str(choice): choice for choice in typing.get_args(kind)}
+        return choices[_choice(text, choices)]
     try:
         value = float(text)
     except ValueError:

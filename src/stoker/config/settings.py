@@ -129,6 +129,15 @@ class ModelSettings:
     settings override it."""
     init_from: str | None = setting(None)
     """Start from the weights of this base model: a run, a model folder or a Hugging Face name."""
+    config: str | None = setting(None)
+    """Start from random weights, with the architecture of this config.json. Give the file, its
+    folder or a Hugging Face name."""
+    backend: Literal["native", "transformers"] = setting(DERIVED)
+    """Whose code runs the model: Stoker's own decoder, or Transformers' class. The default is
+    `native`, which is faster, wherever it can hold the model exactly."""
+    transformers_config: str | None = setting(None)
+    """The model's config.json as text, when model.backend is `transformers`. Leave it alone: it
+    lets a run open without its base model."""
     arch: str = setting(DERIVED)
     """The model family, such as qwen3 (the default), llama or gpt2. It sets the defaults for norms,
     activation, positions and biases."""
@@ -250,9 +259,6 @@ class ModelSettings:
         return not is_selected_layer(layer, self.no_rope_every, self.no_rope_layers)
 
 
-Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
-
-
 @dataclass(frozen=True)
 class LoraSettings:
     """Fine-tuning with low-rank adapters (LoRA and QLoRA)."""
@@ -263,8 +269,11 @@ class LoraSettings:
     """Scale the adapters' output by alpha / rank. The default is twice the rank."""
     dropout: float = setting(0.0, at_least=0, below=1)
     """The dropout probability on the adapters' inputs."""
-    targets: list[Projection] | None = setting(None)
-    """The projections that get an adapter. The default is all of them."""
+    targets: list[str] | None = setting(None)
+    """The projections that get an adapter: of query, key, value, output, gate, up and down, or by
+    Transformers' names, such as q_proj. The default is all of them."""
+    dora: bool = setting(False)
+    """Also train the length of each row of an adapted matrix (DoRA). It is slower than LoRA."""
     quantize: Literal["none", "nf4"] = setting("none")
     """With nf4, store the blocks' frozen weights in 4 bits to save memory (QLoRA)."""
     token_ids: list[int] | None = setting(None, at_least=0)
@@ -347,8 +356,10 @@ class TrainSettings:
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto")
     """The device to compute on. auto takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto")
-    """The precision to compute in. auto takes bf16 where it is fast. Trained weights stay in
-    fp32."""
+    """The precision to compute in. auto takes bf16 where it is fast."""
+    weight_bits: Literal[32, 16] = setting(DERIVED)
+    """Keep the trained weights in 32 or 16 bits. With 16, updates are rounded stochastically, so
+    that small ones are not lost. The default is 32 if that fits."""
     cpu_bf16: bool = setting(DERIVED)
     """Let train.precision auto choose bf16 on a CPU that supports it. This is the default for all
     but very narrow models."""
@@ -399,6 +410,8 @@ class OptimSettings:
     """The epsilon in AdamW's denominator."""
     clip: float = setting(1.0, at_least=0)
     """Clip the global gradient norm to this. 0 turns clipping off."""
+    state_bits: Literal[32, 8] = setting(DERIVED)
+    """Keep the optimizer's state in 32 or 8 bits. The default is 32 if that fits."""
 
 
 @dataclass(frozen=True)

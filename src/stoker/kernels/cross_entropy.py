@@ -50,18 +50,20 @@ def linear_cross_entropy(
     chunk_rows: int | None = None,
     chunk_loss: ChunkLoss | None = None,
     vocab_is_split: bool = False,
+    softcap: float | None = None,
 ) -> Tensor:
     """Returns the fp32 cross-entropy of `hidden @ weight.T`: its sum, or [tokens] if `per_token`.
 
     It computes in the dtype of `hidden`. `working_weight` is `weight` already cast to that dtype.
     If `weight` is only one rank's part of the vocabulary, `chunk_loss` must be given.
+    With `softcap`, the logits are `softcap * tanh(logits / softcap)`, as in Gemma 2.
     """
     rows = chunk_rows or default_chunk_rows(
         len(weight), weight.size(1), hidden.is_cpu, hidden.element_size()
     )
     if not is_fast("cross_entropy") and not vocab_is_split:
         # The reference kernel holds several fp32 copies of a chunk, so its chunks are smaller.
-        losses = _Reference.apply(hidden, weight, targets, -(-rows // 8))
+        losses = _Reference.apply(hidden, weight, targets, -(-rows // 8), softcap)
         return losses if per_token else losses.sum()
     if working_weight is None:
         working_weight = weight.detach()
@@ -69,15 +71,17 @@ def linear_cross_entropy(
         padding = padded_vocab_size(len(weight)) - len(weight)
         working_weight = F.pad(working_weight.to(hidden.dtype), (0, 0, 0, padding))
     default_loss = _cpu_chunk_loss if hidden.is_cpu else stable_chunk_loss
-    chunked = _ChunkedLoss(working_weight, len(weight), targets, rows, chunk_loss or default_loss)
+    chunk_loss = _soft_capped(softcap) if softcap else chunk_loss or default_loss
+    chunked = _ChunkedLoss(working_weight, len(weight), targets, rows, chunk_loss)
     if per_token:
         return _TokenLosses.apply(hidden, weight, chunked)
     return _SummedLoss.apply(hidden, weight, chunked, torch.is_grad_enabled())
 
 
-def _plain_losses(rows: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    logits = F.linear(rows, weight.to(rows.dtype))
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+def _plain_losses(rows: Tensor, weight: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
+    logits = F.linear(rows, weight.to(rows.dtype)).float()
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    return F.cross_entropy(logits, targets, reduction="none")
 
 
 class _Reference(torch.autograd.Function):
@@ -87,12 +91,15 @@ class _Reference(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, softcap: float | None
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight, targets)
+        ctx.softcap = softcap
         ctx.chunks = [slice(start, start + rows) for start in range(0, len(hidden), rows)]
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         for chunk in ctx.chunks:
-            losses[chunk] = _plain_losses(hidden[chunk], weight, targets[chunk])
+            losses[chunk] = _plain_losses(hidden[chunk], weight, targets[chunk], softcap)
         return losses
 
     @staticmethod
@@ -104,11 +111,12 @@ class _Reference(torch.autograd.Function):
         for chunk in ctx.chunks:
             rows = hidden[chunk].detach().requires_grad_()
             with torch.enable_grad():
-                _plain_losses(rows, weight, targets[chunk]).backward(grad_losses[chunk])
+                losses = _plain_losses(rows, weight, targets[chunk], ctx.softcap)
+                losses.backward(grad_losses[chunk])
             grad_hidden[chunk] = rows.grad
         if weight.requires_grad and weight.grad is None:  # There were no targets.
             weight.grad = torch.zeros_like(weight)
-        return grad_hidden, weight.grad, None, None
+        return grad_hidden, weight.grad, None, None, None
 
 
 @dataclass
@@ -228,6 +236,16 @@ def stable_chunk_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     losses = gap_to_max - probabilities.amax(1, keepdim=True).log()
     probabilities.scatter_add_(1, targets, torch.full_like(gap_to_max, -1))
     return losses[:, 0], probabilities.to(logits.dtype)
+
+
+def _soft_capped(softcap: float) -> ChunkLoss:
+    def chunk_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        tanh = (logits.float() / softcap).tanh_()
+        capped = (tanh * softcap).masked_fill_(logits.isneginf(), -torch.inf)  # the padding
+        losses, gradient = stable_chunk_loss(capped, targets)
+        return losses, gradient.mul_(tanh.square_().neg_().add_(1)).to(logits.dtype)
+
+    return chunk_loss
 
 
 def _cpu_chunk_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,6 @@ as those of new tokens.
 
 import functools
 import itertools
-import typing
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker.config.settings import LoraSettings, Projection
+from stoker.config.settings import LoraSettings
 from stoker.device import on_device
 from stoker.errors import StokerError
 from stoker.models.layers import Head, Linear
@@ -106,7 +105,7 @@ def add_adapters(
         for module in model.modules():
             if isinstance(module, Linear):
                 module.make_quantized()
-    targets = lora.targets or typing.get_args(Projection)
+    targets = lora.targets or ("query", "key", "value", "output", "gate", "up", "down")
     layers = [m for name, m in model.named_modules() if name.rpartition(".")[2] in targets]
     if not layers:
         raise StokerError(

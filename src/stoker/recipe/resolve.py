@@ -37,6 +37,8 @@ def resolve(
     settings = settings.filled(
         {
             "data.separator": PromptFormat.separator,
+            "train.weight_bits": 32,
+            "optim.state_bits": 32,
             "data.reset_positions": settings.data.isolate_documents,
             "tokenizer.vocab_size": facts.bpe_vocab_size,
             "lora.alpha": settings.lora.scale * settings.lora.rank or None,
@@ -45,6 +47,8 @@ def resolve(
     )
     derived = (name for name in SETTINGS if SETTINGS[name].metadata["derived"])
     values, unused = settings.flat(), settings.unused_sections
+    if settings.model.backend == "transformers":  # Its config.json describes the model.
+        unused = [*unused, "model"]
     unset = [name for name in derived if values[name] is None and name.split(".")[0] not in unused]
     assert not unset, f"No default was derived for {unset}."
     return settings

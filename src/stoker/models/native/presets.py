@@ -60,7 +60,9 @@ def preset_of(model: ModelSettings) -> dict[str, Any]:
 
 def complete_model(model: ModelSettings) -> ModelSettings:
     """Fills what is unset from the preset, then the family, then the width; and checks it all."""
-    model = fill(model, preset="tiny", **preset_of(model))
+    if model.transformers_config:  # Transformers' class has defaults and checks of its own.
+        return fill(model, attention_dropout=model.dropout)
+    model = fill(model, backend="native", preset="tiny", **preset_of(model))
     model = fill(model, arch="qwen3")
     if model.arch not in FAMILIES:
         raise StokerError(
