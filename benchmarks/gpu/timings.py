@@ -24,11 +24,12 @@ from stoker.data.tokenizer import open_tokenizer
 from stoker.device import choose_compute
 from stoker.inference.generate import generate
 from stoker.inference.sampling import Sampling
-from stoker.models.native.decoder import materialize, meta_decoder
+from stoker.models.native.decoder import meta_decoder
 from stoker.models.native.families import FAMILIES
 from stoker.models.native.fast_path import for_inference
 from stoker.models.native.hf_config import to_hf_config
 from stoker.models.native.presets import complete_model
+from stoker.models.weights import materialize
 from stoker.planner.speed import peak_flops
 from stoker.trainer.monitoring import flops_per_token
 

@@ -1,6 +1,7 @@
 """Everything that the user sees: live on a terminal, plain lines anywhere else."""
 
 import contextlib
+import functools
 import re
 import sys
 import time
@@ -45,6 +46,9 @@ def say_styled(text: Text) -> None:
 
 def note(text: str) -> None:
     _print(stderr, tr("Note: {text}", text=text), "yellow")
+
+
+note_once = functools.cache(note)
 
 
 def error(text: str) -> None:

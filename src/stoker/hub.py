@@ -38,7 +38,7 @@ def local_files_only(name: str) -> bool:
         configs = ("config.json", "tokenizer_config.json", "tokenizer.json")
         if any(isinstance(try_to_load_from_cache(name, file), str) for file in configs):
             if not offline:
-                _note_once(
+                console.note_once(
                     tr(
                         "Using the downloaded copy of {name}, since {reason}.",
                         name=name,
@@ -161,6 +161,3 @@ def _is_reachable(endpoint: str) -> bool:
     asking.start()
     asking.join(TIMEOUT_SECONDS)
     return answered.is_set()
-
-
-_note_once = functools.cache(console.note)

@@ -30,7 +30,7 @@ _RUN_FILES = {
 }
 _PATH_SETTINGS = (
     *("data.path", "data.eval_path", "eval.benchmark"),
-    *("model.init_from", "tokenizer.path", "tokenizer.merges"),
+    *("model.init_from", "model.config", "tokenizer.path", "tokenizer.merges"),
 )
 
 MANIFEST, MANIFEST_VERSION = "stoker_export.json", 2

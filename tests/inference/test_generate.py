@@ -3,8 +3,9 @@ import torch
 from torch.testing import assert_close
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from stoker.inference.generate import KVCache, generate
+from stoker.inference.generate import generate
 from stoker.inference.sampling import PolicySampling, Sampling
+from stoker.models.kv_cache import KVCache
 
 GREEDY = Sampling(temperature=0)
 

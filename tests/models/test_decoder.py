@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from stoker.data.batches import MicroBatch
-from stoker.inference.generate import KVCache
 from stoker.kernels.attention import Documents
+from stoker.models.kv_cache import KVCache
 from stoker.models.layers import WorkingWeights
 from stoker.models.native.fast_path import for_inference, set_compute_dtype
 from stoker.models.native.rope import rotation

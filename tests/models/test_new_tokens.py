@@ -9,7 +9,7 @@ from support import train_words, tune_words
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stoker.models.loading import open_model
-from stoker.models.native.weights import load_weights, with_new_tokens
+from stoker.models.weights import load_weights, with_new_tokens
 
 NEW = ["<城市>", "<end_of_plan>"]
 

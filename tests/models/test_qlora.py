@@ -11,8 +11,8 @@ from transformers import LlamaConfig
 
 from stoker.config.settings import LoraSettings
 from stoker.models.lora import add_adapters
-from stoker.models.native.decoder import materialize, meta_decoder
-from stoker.models.native.weights import load_weights
+from stoker.models.native.decoder import meta_decoder
+from stoker.models.weights import load_weights, materialize
 
 QLORA = {"lora.rank": 4, "lora.quantize": "nf4", "optim.lr": 0.01}
 

@@ -7,10 +7,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from stoker.config.settings import ModelSettings, Settings
-from stoker.models.native.decoder import materialize, meta_decoder
+from stoker.models.native.decoder import meta_decoder
 from stoker.models.native.families import FAMILIES
 from stoker.models.native.presets import complete_model
 from stoker.models.size import parameter_count
+from stoker.models.weights import materialize
 from stoker.recipe.learning_rate import has_unit_variance_embedding
 from stoker.recipe.lengths import fill_shape
 

@@ -6,7 +6,7 @@ from support import slow, tune_words, write_rows
 from transformers import AutoTokenizer
 
 from stoker.models.loading import open_model
-from stoker.models.native.weights import untrained_rows
+from stoker.models.weights import untrained_rows
 
 LORA = {"lora.rank": 2, "train.steps": 2, "optim.lr": 0.01}
 

@@ -238,6 +238,10 @@ class ModelSettings:
     """Initialise weights as GPT-2 does, with this standard deviation, instead of Stoker's way."""
 
     @property
+    def is_native(self) -> bool:
+        return self.backend != "transformers"
+
+    @property
     def has_learned_positions(self) -> bool:
         return self.positions == "learned" or self.query_layer
 

@@ -1,21 +1,24 @@
 """Exporting a run as a Hugging Face folder or a GGUF file, or its adapters for PEFT."""
 
 import math
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from stoker import console, hub
 from stoker.config.settings import Settings
 from stoker.convert.hf.adapters import ADAPTER_FOLDER, BASE_FOLDER, Base, write_adapter_folder
-from stoker.convert.hf.model import DTYPES, MODEL_FOLDER, Storage, write_model_folder
+from stoker.convert.hf.model import MODEL_FOLDER, Storage, write_model_folder
 from stoker.convert.hf.model_card import History
+from stoker.convert.hf.transformers_class import with_vision_tower, write_transformers_folder
+from stoker.device import DTYPES
 from stoker.errors import StokerError
 from stoker.extras import import_needed
 from stoker.i18n import Message, tr
 from stoker.models.base_model import find_base, has_recorded_config
+from stoker.models.hf_files import read_hf_config
 from stoker.models.loading import SavedModel, load_with_adapters, model_inputs, open_model
 from stoker.models.native.folder import is_stoker_model_folder
-from stoker.models.native.hf_config import read_hf_config
 from stoker.models.peft import ADAPTER_CONFIG
 from stoker.outputs import MANIFEST, require_writable
 from stoker.runs.checkpoints import note_better_checkpoint
@@ -38,6 +41,18 @@ def export(
         import_needed("gguf", Message("A GGUF export"))
         from stoker.convert.gguf.file import require_writable_gguf, write_gguf
     saved_model = open_model(source, which)
+    if is_gguf and not saved_model.settings.is_native:
+        raise StokerError(
+            "Stoker's GGUF writer does not know this {model_type} model. Export it as a folder, "
+            "and convert that with llama.cpp:\n"
+            "  stoker export {source} --out {folder}\n"
+            "  python llama.cpp/convert_hf_to_gguf.py {folder} --outfile {out} --outtype {dtype}",
+            model_type=saved_model.settings.arch,
+            source=shlex.quote(source),
+            folder=shlex.quote(str(out.with_suffix(""))),
+            out=shlex.quote(str(out)),
+            dtype=(dtype or "auto").replace("fp", "f"),
+        )
     if is_gguf:
         require_writable_gguf(out, model_inputs(source))
     else:
@@ -53,17 +68,23 @@ def export(
             tokenizer.use(replace(tokenizer.prompting, format="chat"))
         write_gguf(out, saved_model.model, tokenizer, dtype)
         return
-    storage = Storage(DTYPES[dtype or "fp32"], max_shard_size or Storage.max_shard_size)
-    if adapters:
-        _export_adapters(saved_model, source, out, storage)
+    if adapters:  # They are small, and PEFT keeps them in fp32 too.
+        _export_adapters(saved_model, source, out, Storage(DTYPES[dtype or "fp32"]))
         return
+    storage = Storage(
+        DTYPES[dtype] if dtype else saved_model.dtype, max_shard_size or Storage.max_shard_size
+    )
     step = history = None
     if checkpoint and saved_model.run_settings:
         step = checkpoint.step
         history = _run_history(
             RunFolder(Path(saved_model.location)), saved_model.run_settings, step
         )
-    form = write_model_folder(out, saved_model.model, tokenizer, step, storage, history)
+    saved_model = with_vision_tower(saved_model)
+    if saved_model.settings.is_native:
+        form = write_model_folder(out, saved_model.model, tokenizer, step, storage, history)
+    else:
+        form = write_transformers_folder(out, saved_model, step, storage, history)
     what = source if step is None else Message("step {step:,}", step=step)
     console.say(tr("Exported {what} to {out} as {form}.", what=what, out=out, form=form))
 
@@ -94,7 +115,9 @@ def _export_adapters(saved_model: SavedModel, source: str, out: Path, storage: S
     run = RunFolder(Path(saved_model.location))
     history = _run_history(run, settings, checkpoint.step)
     base = _base_for_peft(run, settings)
-    if base and settings.model.arch == "gemma3":  # No other family comes with a vision tower.
+    if (
+        base and settings.model.is_native and settings.model.arch == "gemma3"
+    ):  # No other family comes with a vision tower.
         base = _with_vision_flag(base)
     model = load_with_adapters(settings, checkpoint)
     write_adapter_folder(out, model, saved_model.tokenizer, storage, history, base)

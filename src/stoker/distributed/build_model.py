@@ -1,4 +1,4 @@
-"""Building this rank's part of our decoder. Sharding and compiling are applied from outside."""
+"""Building this rank's part of the model. Sharding and compiling are applied from outside."""
 
 import functools
 from typing import Any
@@ -14,19 +14,26 @@ from stoker.distributed.tensor_parallel import apply_tensor_parallel, shard_adap
 from stoker.models.causal_lm import CausalLM
 from stoker.models.layers import WorkingWeights
 from stoker.models.lora import add_adapters, freeze
-from stoker.models.native.decoder import Decoder, materialize, meta_decoder
+from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.fast_path import (
     apply_fast_path,
     compile_blocks,
     is_one_graph,
     set_compute_dtype,
 )
+from stoker.models.transformers.model import TransformersLM
+from stoker.models.weights import materialize
 
 
 def build_model(parallelism: Parallelism) -> CausalLM:
     """Builds the model to train. This rank's shard is allocated, but not initialised."""
     model = materialize(build_meta_model(parallelism), parallelism.compute.device)
-    if parallelism.settings.train.fast_path and not parallelism.sharded:  # FSDP casts by itself.
+    # FSDP casts the weights by itself, and so does autocast in Transformers' classes.
+    if (
+        isinstance(model, Decoder)
+        and parallelism.settings.train.fast_path
+        and not parallelism.sharded
+    ):
         model.working_weights = WorkingWeights(model)
     parallelism.zero_grad(model)
     return model
@@ -34,14 +41,39 @@ def build_model(parallelism: Parallelism) -> CausalLM:
 
 def build_frozen_model(parallelism: Parallelism) -> CausalLM:
     """Builds a model that never trains, such as GRPO's reference model, in the compute dtype."""
-    model, _ = _split_decoder(parallelism, frozen=True)
+    settings, dtype = parallelism.settings, parallelism.compute.dtype
+    model: CausalLM
+    if settings.model.is_native:
+        model, _ = _split_decoder(parallelism, frozen=True)
+    else:
+        model = freeze(TransformersLM(settings.model, dtype), dtype)
     if parallelism.sharded:
         apply_fsdp(model, parallelism.mesh, parallelism.compute.dtype)
     return materialize(model, parallelism.compute.device).eval()
 
 
-def build_meta_model(parallelism: Parallelism) -> Decoder:
+def build_meta_model(parallelism: Parallelism) -> CausalLM:
     """Builds the model on the meta device, and sets `parallelism.pipeline` if there is one."""
+    is_native = parallelism.settings.model.is_native
+    model = _build_decoder(parallelism) if is_native else _build_transformers_class(parallelism)
+    if parallelism.sharded:
+        apply_fsdp(model, parallelism.mesh, parallelism.compute.dtype)
+    return model
+
+
+def _build_transformers_class(parallelism: Parallelism) -> TransformersLM:
+    settings, compute = parallelism.settings, parallelism.compute
+    model = add_adapters(
+        TransformersLM(settings.model, compute.dtype), settings.lora, compute.dtype
+    )
+    if compute.compiled:
+        model.compile_blocks(parallelism.uses_cuda_graphs)
+    if settings.train.activation_checkpointing:
+        _checkpoint_activations(model)
+    return model
+
+
+def _build_decoder(parallelism: Parallelism) -> Decoder:
     settings, compute = parallelism.settings, parallelism.compute
     model, parallelism.pipeline = _split_decoder(parallelism, frozen=False)
     if settings.train.fast_path:
@@ -55,8 +87,6 @@ def build_meta_model(parallelism: Parallelism) -> Decoder:
         compile_blocks(model, settings, compute, parallelism.uses_cuda_graphs)
     if settings.train.activation_checkpointing and not checkpoint_first:
         _checkpoint_activations(model)
-    if parallelism.sharded:
-        apply_fsdp(model, parallelism.mesh, compute.dtype)
     return model
 
 
@@ -82,8 +112,8 @@ def _split_decoder(parallelism: Parallelism, frozen: bool) -> tuple[Decoder, Pip
     return set_compute_dtype(model, dtype), pipeline
 
 
-def _checkpoint_activations(model: Decoder) -> None:
+def _checkpoint_activations(model: CausalLM) -> None:
     for block in model.all_blocks():
         # Patches the method, since a wrapper module would rename the parameters.
         forward: Any = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        block.forward = forward  # type: ignore[method-assign]
+        block.forward = forward

@@ -26,7 +26,6 @@ from torch.distributed.tensor import Shard
 from stoker.distributed.expert_parallel import all_experts
 from stoker.dtensor import local, placed_like
 from stoker.models.causal_lm import CausalLM
-from stoker.models.native.decoder import Decoder
 
 BUCKET_BYTES = 32 << 20
 
@@ -73,6 +72,9 @@ def all_reducing_gradients(
 
 def _flatten(bucket: list[Any]) -> Tensor:
     """Joins the gradients in one tensor. They become views of it, so nothing is copied back."""
+    for parameter in bucket:
+        if parameter.grad is None:  # This rank's tokens did not reach it, but another's may have.
+            parameter.grad = torch.zeros_like(parameter)
     parts = [local(parameter.grad) for parameter in bucket]
     if len(parts) == 1:
         return parts[0]
@@ -83,7 +85,7 @@ def _flatten(bucket: list[Any]) -> Tensor:
     return flat
 
 
-def apply_fsdp(model: Decoder, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+def apply_fsdp(model: CausalLM, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     """Shards with FSDP2. With several replicas this is HSDP: they exchange only gradients."""
     replica = ("replica",) if mesh["replica"].size() > 1 else ()
     # Weights are all-gathered in the compute dtype, and gradients reduced in fp32.
@@ -107,6 +109,8 @@ def apply_fsdp(model: Decoder, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     # The embedding and the LM head stay in the root's group, so that they can be tied.
     shard(model, "shard", MixedPrecisionPolicy())
     register_fsdp_forward_method(model, "next_logits")
+    register_fsdp_forward_method(model, "probe")
+    model.ranks_in_lockstep = True
 
 
 def _dimension_to_shard(weight: Tensor, ranks: int) -> int:
@@ -124,8 +128,11 @@ def all_gathered(model: CausalLM) -> Iterator[None]:
         for block in blocks:
             block.set_reshard_after_forward(False)
         # A forward pass of one token gathers every block.
-        model.next_logits(torch.zeros(1, 1, dtype=torch.long, device=model.device), ())
+        token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        model.next_logits(token, model.new_caches())
+    model.ranks_in_lockstep = False
     yield
+    model.ranks_in_lockstep = True
     for block in blocks:
         block.set_reshard_after_forward(True)
         block.reshard()

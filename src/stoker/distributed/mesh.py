@@ -88,6 +88,14 @@ def _problems(settings: Settings, ranks: int) -> Iterator[Message]:
     model, parallel, lora = settings.model, settings.parallel, settings.lora
     sizes = {name: size for name in PARALLEL_AXES if (size := getattr(parallel, name)) > 1}
     product = math.prod(sizes.values())
+    if sizes and not model.is_native:
+        yield Message(
+            "parallel.{name} needs Stoker's own decoder, and this model runs on Transformers' "
+            "class. To spread it over several devices, use --parallel.shard true.",
+            name=min(sizes),
+        )
+    if lora.dora and parallel.tensor > 1:
+        yield Message("lora.dora does not work with parallel.tensor. Use --parallel.shard true.")
     if ranks % product:
         yield Message(
             "{names} is {product}, which does not divide the {ranks} process(es) started. "

@@ -22,7 +22,7 @@ from stoker import torch_compat
 from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
 from stoker.dtensor import all_gather_stages, local
-from stoker.models.causal_lm import LayerCache
+from stoker.models.kv_cache import KVCache
 from stoker.models.native.decoder import Decoder
 from stoker.models.size import active_parameter_count, embedding_and_head_parameter_count
 
@@ -50,7 +50,7 @@ def stage_layers(model: ModelSettings, stages: int) -> list[range]:
 class _RemoteBlock(nn.Module):
     """Stands in for another stage's block, so that later blocks keep their names."""
 
-    def forward(self, x: Tensor, rotation: Any, mask: Any, kv_cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Any, mask: Any, kv_cache: KVCache | None) -> Tensor:
         if kv_cache is not None:
             kv_cache.length += x.size(1)
         return x

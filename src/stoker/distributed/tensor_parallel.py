@@ -75,7 +75,7 @@ def shard_adapters(model: Decoder, mesh: DeviceMesh) -> None:
         return output.redistribute(mesh, [Replicate()])
 
     for linear in (layer for _, layer in adapted(model) if isinstance(layer, LoraLinear)):
-        is_column_parallel = linear.weight.placements == (Shard(0),)  # type: ignore[attr-defined]
+        is_column_parallel = linear.weight.placements == (Shard(0),)  # type: ignore[union-attr]
         placements = (Replicate(), Shard(0)) if is_column_parallel else (Shard(1), Replicate())
         for adapter, placement in zip((linear.lora_a, linear.lora_b), placements, strict=True):
             adapter.weight = nn.Parameter(

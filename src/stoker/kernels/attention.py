@@ -55,6 +55,12 @@ class Documents(NamedTuple):
         cu_seqlens = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
         return cls(longest or max(lengths), cu_seqlens, cu_seqlens)
 
+    def lengths(self, tokens: int) -> list[int]:
+        """Each document's length, in a sequence of this many tokens."""
+        if self.host_cu_seqlens is None:
+            return [self.longest] * (tokens // self.longest)
+        return self.host_cu_seqlens.diff().tolist()
+
     def to(self, device: torch.device) -> "Documents":
         if self.token_weights is not None:
             self = self._replace(token_weights=self.token_weights.to(device, non_blocking=True))
@@ -83,10 +89,8 @@ def attention(
         return sdpa(q, k, v, mask)
     # From here on, the batch is one packed sequence: [1, tokens, heads, head_size].
     if mask.shared_prefixes is not None:
-        expand, compact = mask.shared_prefixes
-        q, k, v = (t.index_select(1, expand) for t in (q, k, v))
-        expanded = mask._replace(shared_prefixes=None)
-        return attention(q, k, v, expanded, dropout, window).index_select(1, compact)
+        attend = functools.partial(attention, dropout=dropout, window=window)
+        return with_whole_documents(attend, q, k, v, mask)
     fast = is_fast("attention") and not dropout
     window = window if window and window < mask.longest else None
     if fast and can_use_blocked(q.device, q.dtype, window):
@@ -97,6 +101,17 @@ def attention(
     if fast and can_use_varlen(q.device, q.dtype, q.size(-1), window):
         return _varlen(q[0], k[0], v[0], mask.cu_seqlens, mask.longest, window)[None]
     return _sdpa_per_document(q, k, v, mask.host_cu_seqlens, sdpa)
+
+
+def with_whole_documents(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, documents: Documents
+) -> Tensor:
+    """Calls `attend` with a copy of each shared prefix in every document that has it."""
+    if documents.shared_prefixes is None:
+        return attend(q, k, v, documents)
+    expand, compact = documents.shared_prefixes
+    q, k, v = (t.index_select(1, expand) for t in (q, k, v))
+    return attend(q, k, v, documents._replace(shared_prefixes=None)).index_select(1, compact)
 
 
 def repeat_kv(q: Tensor, k: Tensor, v: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from stoker import torch_compat
 
-Kernel = Literal["attention", "compiled_loss", "cross_entropy", "matmul", "norm"]
+Kernel = Literal["attention", "compiled_loss", "cross_entropy", "matmul", "norm", "packing"]
 
 # This is not thread-local, since on a GPU the backward pass runs in another thread.
 _fast = dict.fromkeys(typing.get_args(Kernel), True)

@@ -7,6 +7,7 @@ checksums of its weights files, and recognises the same weights by that.
 import contextlib
 import functools
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +15,11 @@ from typing import Any
 
 from stoker import console, files, hub
 from stoker.config.settings import Settings
+from stoker.device import DTYPES
 from stoker.errors import StokerError, require_version
 from stoker.i18n import Message, tr
+from stoker.models.hf_files import weight_files
 from stoker.models.loading import SavedModel, open_model
-from stoker.models.native.hf_weights import weight_files
 from stoker.models.peft import ADAPTER_CONFIG, Adapters
 from stoker.runs.checkpoints import Checkpoints
 from stoker.runs.folder import RunFolder
@@ -28,12 +30,24 @@ _WEIGHTS = (".safetensors", ".bin")
 _OTHER_FORMATS = (*_WEIGHTS, ".gguf", ".onnx", ".h5", ".msgpack", ".pt", ".pth")
 _SAMPLED_BYTES = 1 << 20
 
+_PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    "tokenizer_config.json",
+)
+_PROCESSOR_KEYS = re.compile(
+    r"processor_class|\w+_special_tokens|(?!(bos|eos|pad|add_.os)_)\w+_token"
+)
+
 _SIZE_SETTINGS = ("arch", "layers", "width", "heads", "kv_heads", "ffn_width")
 
 
 def record_base(saved_model: SavedModel) -> BaseRecord:
     """Returns what a run's `data.json` records of its base model: its source and fingerprint."""
     record: BaseRecord = {"version": BASE_RECORD_VERSION, "fingerprint": _fingerprint(saved_model)}
+    # An export needs these, and the base may be gone by then.
+    record["dtype"] = next(name for name in DTYPES if DTYPES[name] == saved_model.dtype)
+    if processor := processor_configs(saved_model):
+        record["processor"] = processor
     if saved_model.checkpoint:
         return record | {"source": str(saved_model.checkpoint.path.resolve())}
     source, folder = saved_model.adapters or saved_model.location, _folder_of(saved_model)
@@ -44,6 +58,28 @@ def record_base(saved_model: SavedModel) -> BaseRecord:
     names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
     needed = [n for n in names if n in record["fingerprint"] or not n.endswith(_OTHER_FORMATS)]
     return record | {"source": source, "revision": folder.name, "files": sorted(needed)}
+
+
+def processor_configs(saved_model: SavedModel) -> dict[str, dict[str, Any]]:
+    """What `AutoProcessor` needs to feed a vision tower: the contents of JSON files, by name."""
+    if saved_model.checkpoint:
+        return saved_model.checkpoint.run.base_record().get("processor", {})
+    if not is_multimodal(saved_model):
+        return {}
+    paths = {name: hub.file_of(saved_model.location, name) for name in _PROCESSOR_FILES}
+    configs = {name: files.read_json(Path(path)) for name, path in paths.items() if path}
+    # Of the tokenizer's, only the names of such tokens as the image's. We write the rest ourselves.
+    entries = configs.pop("tokenizer_config.json", {}).items()
+    kept = {key: value for key, value in entries if _PROCESSOR_KEYS.fullmatch(key)}
+    return configs | {"tokenizer_config.json": kept} if configs else {}
+
+
+def is_multimodal(saved_model: SavedModel) -> bool:
+    """Whether a Hugging Face model has a vision or an audio tower."""
+    config = saved_model.hf_checkpoint and hub.file_of(saved_model.location, "config.json")
+    return bool(config) and not {"vision_config", "audio_config"}.isdisjoint(
+        files.read_json(Path(config or ""))
+    )
 
 
 def has_recorded_weights(saved_model: SavedModel, record: BaseRecord) -> bool:
@@ -104,9 +140,9 @@ def _checksum_once(path: Path, *status: int) -> int:
     return files.checksum(path)
 
 
-def choose_base(source: str, with_lora: bool, shape_only: bool) -> SavedModel:
+def choose_base(source: str, with_lora: bool, shape_only: bool, backend: str | None) -> SavedModel:
     """Opens the base model. A run gives its best checkpoint if it used LoRA or stopped early."""
-    saved_model = open_model(source, shape_only=shape_only)
+    saved_model = open_model(source, shape_only=shape_only, backend=backend)
     latest, run_settings = saved_model.checkpoint, saved_model.run_settings
     if latest is None or run_settings is None:
         return saved_model
@@ -114,7 +150,7 @@ def choose_base(source: str, with_lora: bool, shape_only: bool) -> SavedModel:
         wants_best = run_settings.lora.rank or latest.should_early_stop(run_settings.eval.patience)
         best = Checkpoints(latest.path.parent).best() if wants_best else None
         if best and best != latest:
-            saved_model = open_model(source, "best")
+            saved_model = open_model(source, "best", backend=backend)
         console.say(
             tr(
                 "Starting from step {step:,} of {source}, its {which} checkpoint.",
@@ -175,7 +211,7 @@ def follow_move(run: RunFolder, settings: Settings) -> None:
     if new_source == old_source:
         return
     record = run.base_record()
-    new_base = open_model(_at_recorded_step(new_source, record))
+    new_base = open_model(_at_recorded_step(new_source, record), backend=settings.model.backend)
     if record.get("fingerprint"):
         is_same = has_recorded_weights(new_base, record)
     else:
@@ -197,4 +233,8 @@ def follow_move(run: RunFolder, settings: Settings) -> None:
         )
     console.note(tr("The base model is now at {path}.", path=new_source))
     moved = record_base(new_base)
-    run.update_record(origin=moved | {"config": record.get("config", moved.get("config"))})
+    kept = {
+        "config": record.get("config", moved.get("config")),
+        "dtype": record.get("dtype", "fp32"),
+    }
+    run.update_record(origin=moved | kept)

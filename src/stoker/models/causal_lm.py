@@ -1,35 +1,26 @@
 """`CausalLM`: all that the training loop, objectives, inference and evaluation know of a model.
 
-Stoker's own decoder, in `native/`, is the one that `distributed/build_model.py` builds.
-`tests/models/test_another_model.py` puts another in its place, and trains, resumes and samples it.
+There are two kinds: our own decoder in `native/`, and Transformers' classes in `transformers/`.
+`tests/models/test_another_model.py` puts a third in their place, and trains and samples it.
 """
 
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.data.batches import MicroBatch
+from stoker.i18n import Message
 from stoker.kernels.attention import Documents, Mask
+from stoker.models.kv_cache import Cache, KVCache
 
 # A parameter's role decides its optimizer, learning rate and weight decay: see `optim/groups.py`.
 # A matrix is a weight inside the blocks, and a vector is a norm's weight or a bias.
 ParameterRole = Literal["matrix", "embedding", "head", "vector"]
-
-
-class LayerCache(Protocol):
-    """One layer's KV cache, as a model uses it. `inference/generate.py` implements it."""
-
-    length: int  # tokens so far
-
-    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Appends, and returns all keys and values so far: [batch, time, kv_heads, head_size]."""
-
-    def crop(self, tokens: int) -> None: ...
 
 
 class AuxiliaryLoss:
@@ -57,7 +48,12 @@ class CausalLM(nn.Module, ABC):
     # At this length LongRoPE changes its angles, which makes the KV cache stale.
     rope_switch_length: int | None = None
     embedding_name = ""  # the input embedding's parameter, whose gradient the monitor can watch
+    head_name = ""  # the LM head's weight
+    is_compiled = False
     compiled_graphs = 0  # how many `torch.compile` has traced
+    needs_probe = False  # If so, `probe` must be called once the weights are loaded.
+    decodes_with_padding = True  # If not, only prompts of one length can share a batch.
+    ranks_in_lockstep = False  # Under FSDP, all ranks must call each block equally often.
 
     def __init__(self, vocab_size: int, context: int, attention_layers: int) -> None:
         super().__init__()
@@ -68,6 +64,27 @@ class CausalLM(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    # Building
+
+    def all_blocks(self) -> Sequence[nn.Module]:
+        """The repeated layers, which are sharded, compiled and recomputed one at a time."""
+        return []
+
+    def lora_layers(self) -> dict[nn.Module, set[str]]:
+        """The layers that can take an adapter, each with its names for `lora.targets`."""
+        return {}
+
+    def tie_weights(self) -> None:
+        """Ties the head to the embedding. Call it again after anything that replaces parameters."""
+
+    def storage_dtype(self, name: str, preferred: torch.dtype) -> torch.dtype:
+        """The dtype to keep a matrix in, where others are kept in `preferred`."""
+        return preferred
+
+    def probe(self, try_all: bool = True) -> Message:
+        """Tries the speed-ups on a few tokens, takes those that work, and says which they are."""
+        return Message()
 
     # Training
 
@@ -115,7 +132,15 @@ class CausalLM(nn.Module, ABC):
     @contextlib.contextmanager
     def disable_adapters(self) -> Iterator[Self]:
         """The model as it was before LoRA tuned it."""
-        yield self
+        modules: Iterator[Any] = self.modules()
+        scales = {module: module.lora_scale for module in modules if hasattr(module, "lora_scale")}
+        for module in scales:
+            module.lora_scale = 0.0
+        try:
+            yield self
+        finally:
+            for module, scale in scales.items():
+                module.lora_scale = scale
 
     @contextlib.contextmanager
     def watching_for_overflow(self) -> Iterator[Callable[[], bool]]:
@@ -124,11 +149,15 @@ class CausalLM(nn.Module, ABC):
 
     # Generation
 
+    def new_caches(self) -> list[Cache]:
+        """Empty caches, for one batch of prompts."""
+        return [KVCache() for _ in range(self.attention_layers)]
+
     @abstractmethod
     def next_logits(
         self,
         tokens: Tensor,
-        kv_caches: Sequence[LayerCache],
+        caches: list[Any],
         positions: Tensor | None = None,
         mask: Mask = None,
     ) -> Tensor:

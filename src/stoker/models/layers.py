@@ -1,4 +1,4 @@
-"""The decoder's small layers: linear layers, the head, norms and activations."""
+"""Small layers: linear layers, the head, norms and activations."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from stoker.config.settings import ModelSettings
 from stoker.dtensor import local
 from stoker.kernels import nf4
 from stoker.kernels.cross_entropy import ChunkLoss, linear_cross_entropy, padded_vocab_size
-from stoker.kernels.matmul import linear
+from stoker.kernels.matmul import grouped_linear, linear
 from stoker.kernels.norms import layer_norm, rms_norm
 from stoker.kernels.switch import is_fast
 
@@ -82,6 +82,31 @@ class Linear(CastWeight, nn.Linear):
             return linear(x, weight, bias)
         y = self.fp8_matmul(x, weight)
         return y if bias is None else y + bias
+
+
+class AutocastLinear(Linear):
+    """Takes the place of `nn.Linear` in Transformers' classes, which run under autocast."""
+
+    @property
+    def compute_dtype(self) -> torch.dtype:  # type: ignore[override]
+        """A model turns autocast off around the layers that need fp32."""
+        device_type = self.weight.device.type
+        if torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+        return torch.float32
+
+
+class GroupedLinear(CastWeight, nn.Module):
+    """A matrix for each expert, as one tensor of [experts, outputs, inputs]."""
+
+    def __init__(self, experts: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.experts, self.in_features, self.out_features = experts, in_features, out_features
+        self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        weight = local(self.cast_weight())  # this rank's experts, or its part of each
+        return grouped_linear(rows.to(weight.dtype), weight, counts)
 
 
 class _UseCachedCast(torch.autograd.Function):

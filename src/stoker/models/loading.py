@@ -2,39 +2,51 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from stoker import files
-from stoker.config.settings import ModelSettings, Settings, TokenizerSettings
+from stoker import console, files
+from stoker.config.settings import ModelSettings, Settings, TokenizerSettings, fill
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.data.tokenizer.modelscope import is_modelscope_folder
 from stoker.data.tokenizer.opening import ADDING_A_VOCABULARY, holds_tokenizer
-from stoker.device import Compute
+from stoker.device import DTYPES, Compute, Fp16Overflow, note_overflow
 from stoker.errors import StokerError
 from stoker.i18n import Message
+from stoker.models.building import as_transformers, meta_model, settings_of
 from stoker.models.causal_lm import CausalLM
-from stoker.models.lora import add_adapters, merged_weights
-from stoker.models.native.decoder import Decoder, materialize, meta_decoder
+from stoker.models.hf_files import open_hf_tensors, quantized_error, read_hf_config, stored_dtype
+from stoker.models.lora import add_adapters, freeze, merged_weights
+from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.fast_path import for_inference, use_fp32_on_overflow
 from stoker.models.native.folder import (
     is_stoker_model_folder,
     read_native_settings,
     read_native_weights,
 )
-from stoker.models.native.hf_config import read_hf_settings
-from stoker.models.native.hf_weights import HfCheckpoint, open_hf_tensors
-from stoker.models.native.weights import Weights, load_weights, with_new_tokens
+from stoker.models.native.hf_config import export_family
+from stoker.models.native.hf_weights import HfCheckpoint, hf_tensors
 from stoker.models.peft import ADAPTER_CONFIG, Adapters, merge_with_peft
+from stoker.models.transformers.config import to_transformers_config
+from stoker.models.transformers.model import TransformersLM
+from stoker.models.transformers.weights import (
+    TransformersCheckpoint,
+    dequantizing,
+    load_network,
+    weights_of,
+)
+from stoker.models.weights import Weights, load_weights, materialize, with_new_tokens
 from stoker.outputs import inputs_of
 from stoker.runs.checkpoints import (
     STATE_FILE,
     Checkpoint,
     Checkpoints,
     model_tensors,
+    named_weights,
     note_better_checkpoint,
     read_tensors,
 )
@@ -53,7 +65,8 @@ class SavedModel:
     run_settings: Settings | None = None
     checkpoint: Checkpoint | None = None
     adapters: str | None = None  # the folder or hub name of PEFT's adapters, if it has any
-    hf_checkpoint: HfCheckpoint | None = None
+    hf_checkpoint: HfCheckpoint | TransformersCheckpoint | None = None
+    dtype: torch.dtype = torch.float32  # what it, or the base that it was tuned from, is stored in
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -90,10 +103,16 @@ class SavedModel:
             new_ids = range(before.vocab_size, self.tokenizer_with(options).vocab_size)
         elif not new_ids:
             return self.weights()
-        return with_new_tokens(self.weights(), vocab_size, new_ids)
+        # The tensors with a row for each token are those that grow with the vocabulary.
+        larger = replace(self.settings, vocab_size=self.settings.vocab_size + 1)
+        small, large = (named_weights(meta_model(each)) for each in (self.settings, larger))
+        by_token = [name for name in small if small[name].shape[:1] != large[name].shape[:1]]
+        return with_new_tokens(self.weights(), vocab_size, new_ids, by_token)
 
-    def for_inference(self, compute: Compute) -> Decoder:
+    def for_inference(self, compute: Compute) -> CausalLM:
         """Each weight goes straight to the device, so the host never holds the whole model."""
+        if not self.settings.is_native:
+            return self._probed(compute)
         model = materialize(meta_decoder(self.settings).to(compute.dtype), compute.device)
         load_weights(model, self.weights())
         for_inference(model.eval(), compute.device, compute.dtype)
@@ -101,16 +120,55 @@ class SavedModel:
             use_fp32_on_overflow(model)
         return model
 
+    def _probed(self, compute: Compute) -> TransformersLM:
+        model = freeze(TransformersLM(self.settings, compute.dtype), compute.dtype).eval()
+        load_weights(materialize(model, compute.device), self.weights())
+        try:
+            console.note(model.probe())
+        except Fp16Overflow:
+            note_overflow()
+            del model
+            return self._probed(replace(compute, precision="fp32"))
+        return model
+
     @functools.cached_property
     def model(self) -> Decoder:
-        """The unsharded model, on the CPU and in evaluation mode."""
+        """Our decoder, unsharded, on the CPU and in evaluation mode."""
         model = materialize(meta_decoder(self.settings), torch.device("cpu"))
         load_weights(model, self.weights())
         return model.eval()
 
 
-def open_model(source: str, which: str = "latest", shape_only: bool = False) -> SavedModel:
+def open_model(
+    source: str, which: str = "latest", shape_only: bool = False, backend: str | None = None
+) -> SavedModel:
     """`which` is `latest` or `best`. With `shape_only`, no weights are downloaded or checked."""
+    saved_model = _open(source, which, shape_only, backend)
+    if backend is None or (backend == "native") == saved_model.settings.is_native:
+        return saved_model
+    if backend == "native":
+        raise StokerError(
+            "{source} was trained with Transformers' class. Leave out --model.backend, or use an "
+            "export of it.",
+            source=source,
+        )
+    return _in_transformers(saved_model)
+
+
+def _in_transformers(native: SavedModel) -> SavedModel:
+    settings = as_transformers(native.settings, native.location)
+
+    def weights() -> Weights:
+        family = export_family(native.settings)
+        assert family is not None
+        tensors = dict(hf_tensors(replace(native).model, family))  # The copy is not kept.
+        config = to_transformers_config(settings)
+        return weights_of(load_network(config, native.location, tensors, dtype=torch.float32))
+
+    return replace(native, settings=settings, weights=weights)
+
+
+def _open(source: str, which: str, shape_only: bool, backend: str | None) -> SavedModel:
     path = Path(source).expanduser()
     if (path / STATE_FILE).is_file():
         return _from_run(Checkpoint(path.resolve()).run, Checkpoint(path.resolve()))
@@ -148,23 +206,36 @@ def open_model(source: str, which: str = "latest", shape_only: bool = False) -> 
         settings = read_native_settings(path)
         return SavedModel(settings, name, functools.partial(read_native_weights, path, settings))
     if adapters := Adapters.find(name):
-        return _from_adapters(adapters, shape_only)
-    return _from_hf_folder(name, shape_only)
+        return _from_adapters(adapters, shape_only, backend)
+    return _from_hf_folder(name, shape_only, backend)
 
 
-def _from_hf_folder(name: str, shape_only: bool) -> SavedModel:
-    settings = read_hf_settings(name)
+def _from_hf_folder(name: str, shape_only: bool, backend: str | None) -> SavedModel:
+    config = read_hf_config(name)
+    if dequantizing(config, name):  # Only Transformers can unpack such weights.
+        if backend == "native":
+            raise quantized_error(name, Message("its config.json has a quantization_config"))
+        backend = "transformers"
+    settings = settings_of(config, name, backend)  # It may refuse, before any download.
     if shape_only:
-        return SavedModel(settings, name, lambda: _from_hf_folder(name, False).weights())
-    checkpoint = HfCheckpoint(name, settings, open_hf_tensors(name))
-    return SavedModel(checkpoint.settings, name, checkpoint.weights, hf_checkpoint=checkpoint)
+        return SavedModel(settings, name, lambda: _from_hf_folder(name, False, backend).weights())
+    tensors = open_hf_tensors(name)
+    checkpoint: HfCheckpoint | TransformersCheckpoint
+    if settings.is_native:
+        checkpoint = HfCheckpoint(name, settings, tensors)
+    else:
+        checkpoint = TransformersCheckpoint(name, config, settings, tensors)
+    dtype = stored_dtype(tensors)
+    return SavedModel(
+        checkpoint.settings, name, checkpoint.weights, hf_checkpoint=checkpoint, dtype=dtype
+    )
 
 
-def _from_adapters(adapters: Adapters, shape_only: bool) -> SavedModel:
-    """Plain LoRA is merged into its base as that is read. PEFT merges any other kind at once."""
+def _from_adapters(adapters: Adapters, shape_only: bool, backend: str | None) -> SavedModel:
+    """Plain LoRA is merged into our decoder as that is read. PEFT merges anything else at once."""
     try:
         open_base = _from_hf_folder if adapters.include_base else open_model
-        base = open_base(adapters.base, shape_only=shape_only)
+        base = open_base(adapters.base, shape_only=shape_only, backend=backend)
     except StokerError as error:
         raise StokerError(
             "{source} holds adapters, and their base cannot be opened. If it has moved, fix "
@@ -178,11 +249,11 @@ def _from_adapters(adapters: Adapters, shape_only: bool) -> SavedModel:
 
     def weights() -> Weights:
         if shape_only:
-            return _from_adapters(adapters, shape_only=False).weights()
+            return _from_adapters(adapters, False, backend).weights()
         return adapters.merged(base.weights(), settings)
 
     if shape_only or not (reason := adapters.why_not_plain_lora(settings)):
-        return SavedModel(settings, location, weights, adapters=adapters.source)
+        return SavedModel(settings, location, weights, adapters=adapters.source, dtype=base.dtype)
     if base.hf_checkpoint is None:
         raise StokerError(
             "The adapters in {source} are not plain LoRA for their base ({reason}), so PEFT must "
@@ -192,8 +263,8 @@ def _from_adapters(adapters: Adapters, shape_only: bool) -> SavedModel:
             reason=reason,
             base=adapters.base,
         )
-    merged = merge_with_peft(adapters, base.hf_checkpoint, reason)
-    return SavedModel(merged.settings, location, merged.weights, adapters=adapters.source)
+    settings, merged = merge_with_peft(adapters, base.hf_checkpoint, reason)
+    return SavedModel(settings, location, merged, adapters=adapters.source, dtype=base.dtype)
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) -> SavedModel:
@@ -209,13 +280,28 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) ->
         if settings.lora.rank:
             return _merged_weights(settings, checkpoint)
         stored = read_tensors(checkpoint.path, "model.")
-        return ((name.removeprefix("model."), tensor) for name, tensor in stored)
+        trained = ((name.removeprefix("model."), tensor) for name, tensor in stored)
+        if settings.model.is_native:
+            return trained
+        return itertools.chain(trained, _frozen_weights(settings.model, checkpoint))
 
     run.require_own_vocabulary()
-    return SavedModel(settings.model, str(run.path), weights, settings, checkpoint)
+    model, dtype = fill(settings.model, backend="native"), run.base_record().get("dtype", "fp32")
+    return SavedModel(model, str(run.path), weights, settings, checkpoint, dtype=DTYPES[dtype])
 
 
-def load_with_adapters(settings: Settings, checkpoint: Checkpoint) -> Decoder:
+def _frozen_weights(settings: ModelSettings, checkpoint: Checkpoint) -> Weights:
+    """What even a full tune leaves alone: a vision tower, and buffers."""
+    checkpoints = Checkpoints(checkpoint.path.parent)
+    if tensors := model_tensors(meta_model(settings), trainable=False):
+        checkpoints.has_frozen()  # It raises if they are damaged.
+        load = checkpoints.frozen.loader()
+        for name, like in tensors.items():
+            load(loaded := {name: torch.empty_like(like, device="cpu")})
+            yield name.removeprefix("model."), loaded[name]
+
+
+def load_with_adapters(settings: Settings, checkpoint: Checkpoint) -> Decoder | TransformersLM:
     """Returns a LoRA run's model on the CPU, with its adapters not merged."""
     model, load_module = _blank_with_adapters(settings, checkpoint)
     materialize(model, torch.device("cpu"))
@@ -239,16 +325,20 @@ def _merged_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
 
 def _blank_with_adapters(
     settings: Settings, checkpoint: Checkpoint
-) -> tuple[Decoder, Callable[[str], None]]:
+) -> tuple[Decoder | TransformersLM, Callable[[str], None]]:
     """Returns the model on the meta device, and a function that loads one submodule by name."""
-    model = add_adapters(meta_decoder(settings.model), settings.lora)
+    model = add_adapters(meta_model(settings.model), settings.lora)
     checkpoints = Checkpoints(checkpoint.path.parent)
     checkpoints.has_frozen()  # It raises if the frozen weights are damaged.
     load_frozen, load_adapters = checkpoints.frozen.loader(), checkpoint.loader()
 
+    # A weight that is tied is stored once, under its first name.
+    stored = {True: model_tensors(model, True).keys(), False: model_tensors(model, False).keys()}
+
     def load_module(name: str) -> None:
-        load_frozen(model_tensors(model, trainable=False, submodule=name))
-        load_adapters(model_tensors(model, trainable=True, submodule=name))
+        for trainable, load in (False, load_frozen), (True, load_adapters):
+            tensors = model_tensors(model, trainable, submodule=name)
+            load({key: tensors[key] for key in tensors.keys() & stored[trainable]})
 
     return model, load_module
 

@@ -1,11 +1,9 @@
 """Reading PEFT's adapters. Plain LoRA is merged one tensor at a time, and other kinds by PEFT."""
 
-import contextlib
 import copy
 import math
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,25 +16,23 @@ from stoker.config.settings import ModelSettings
 from stoker.errors import StokerError
 from stoker.extras import import_extra
 from stoker.i18n import Message, message_of
-from stoker.models.native.decoder import meta_decoder
-from stoker.models.native.families import FAMILIES
-from stoker.models.native.families.family import Family
-from stoker.models.native.hf_config import (
-    export_family,
-    from_hf_config,
-    read_hf_config,
-    reading_model,
-)
-from stoker.models.native.hf_weights import (
-    HfCheckpoint,
-    StoredTensor,
+from stoker.models.hf_files import (
     in_memory,
     list_briefly,
     open_weights,
-    stored_tensors,
+    read_hf_config,
+    reading_model,
     weight_files,
 )
-from stoker.models.native.weights import Weights
+from stoker.models.native.decoder import meta_decoder
+from stoker.models.native.families import FAMILIES
+from stoker.models.native.families.family import Family
+from stoker.models.native.hf_config import export_family, from_hf_config
+from stoker.models.native.hf_weights import HfCheckpoint, StoredTensor, stored_tensors
+from stoker.models.transformers.config import from_transformers_config, quietly, text_config
+from stoker.models.transformers.model import TransformersLM
+from stoker.models.transformers.weights import TransformersCheckpoint, load_network, weights_of
+from stoker.models.weights import Weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 # Fields that are read below, or have no bearing on what a saved adapter computes.
@@ -112,6 +108,8 @@ class Adapters:
 
     def why_not_plain_lora(self, settings: ModelSettings) -> str | None:
         """Names the first field or tensor that `merged` cannot handle. PEFT must then merge."""
+        if not settings.is_native:
+            return Message("for a {model_type} model", model_type=settings.arch)
         for key, value in ({"peft_type": "unknown"} | self.config).items():
             is_off = value is False or value in (None, [], {})  # 0 may be a layer's number.
             if not (is_off or key in _UNDERSTOOD or value in _PLAIN_VALUES.get(key, ())):
@@ -212,6 +210,9 @@ def _lora_names(name: str) -> list[str]:
 
 
 def _embedding_and_head_names(settings: ModelSettings) -> list[str]:
+    if not settings.is_native:
+        model = TransformersLM(settings)
+        return [model.embedding_name, model.head_name]
     return [f"{_family(settings).module_name(name)}.weight" for name in ("embedding", "head")]
 
 
@@ -224,14 +225,16 @@ def _family(settings: ModelSettings) -> Family:
 
 
 @torch.no_grad()
-def merge_with_peft(adapters: Adapters, base: HfCheckpoint, reason: str) -> HfCheckpoint:
-    """Merges adapters that are not plain LoRA. `reason` says why they are not."""
+def merge_with_peft(
+    adapters: Adapters, base: HfCheckpoint | TransformersCheckpoint, reason: str
+) -> tuple[ModelSettings, Callable[[], Weights]]:
+    """Returns the merged model's settings and weights. `reason` says why PEFT is needed."""
     purpose = Message(
         "Merging the adapters in {source} ({reason})", source=adapters.source, reason=reason
     )
     peft = import_extra("peft", "peft", purpose)
     try:
-        with _quiet(), torch.random.fork_rng(devices=[]):
+        with quietly(), torch.random.fork_rng(devices=[]):
             # Some kinds start from a randomised SVD, and every rank must get the same model.
             torch.default_generator.manual_seed(0)
             model = _merged(peft, adapters, _transformers_model(base, adapters))
@@ -249,25 +252,24 @@ def merge_with_peft(adapters: Adapters, base: HfCheckpoint, reason: str) -> HfCh
             cause=cause,
         ) from None
     tensors = model.state_dict()
+    if isinstance(base, TransformersCheckpoint):
+        embedding, head = (tensors[name] for name in _embedding_and_head_names(base.settings))
+        if not embedding.equal(head):
+            model.config.tie_word_embeddings = text_config(model.config).tie_word_embeddings = False
+        # Loading it again shows that the class has a place for all that merging has made.
+        network = load_network(model.config, adapters.source, tensors, dtype=torch.float32)
+        return from_transformers_config(model.config, adapters.source), lambda: weights_of(network)
     settings = from_hf_config(model.config, adapters.source)
     # Merging may untie embedding and head. If they are still equal, `HfCheckpoint` ties them.
     settings = _with_new_biases(replace(settings, tied=base.settings.tied), model, tensors)
-    return HfCheckpoint(adapters.source, settings, in_memory(tensors))
+    merged = HfCheckpoint(adapters.source, settings, in_memory(tensors))
+    return merged.settings, merged.weights
 
 
-def _transformers_model(base: HfCheckpoint, adapters: Adapters) -> Any:
+def _transformers_model(base: HfCheckpoint | TransformersCheckpoint, adapters: Adapters) -> Any:
     """Builds it from tensors, since `from_pretrained` would apply any adapters in the folder."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    config = read_hf_config(base.source)
-    tensors = {name: tensor.read().float() for name, tensor in base.tensors.items()}
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    model, loaded = model_class.from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
-    )
-    if missing := loaded["missing_keys"]:
-        names = list_briefly(missing)
-        raise ValueError(Message("Transformers finds no {names} in the base.", names=names))
+    tensors = {name: tensor.read().clone() for name, tensor in base.tensors.items()}
+    model = load_network(read_hf_config(base.source), base.source, tensors, dtype=torch.float32)
     if (size := adapters.settings_with_vocab(base.settings).vocab_size) != base.settings.vocab_size:
         model.resize_token_embeddings(size)
     return model
@@ -328,20 +330,3 @@ def _with_new_biases(
             if f".{part}." in name:
                 tensors.setdefault(f"{name}.bias", torch.zeros(linear.out_features))
     return settings
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silences PEFT and Transformers. What they would warn of is checked here."""
-    from transformers.utils import logging
-
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()

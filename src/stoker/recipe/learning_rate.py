@@ -81,7 +81,7 @@ def _muon_settings(settings: Settings) -> OptimSettings:
 def has_unit_variance_embedding(settings: Settings) -> bool:
     """Whether the embedding starts at N(0, 1), which suits Muon's large updates."""
     model = settings.model
-    uses_our_init = model.init_std is None and model.init_from is None
+    uses_our_init = model.is_native and model.init_std is None and model.init_from is None
     return settings.optim.name == "muon" and not model.tied and uses_our_init
 
 

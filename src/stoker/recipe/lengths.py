@@ -20,7 +20,7 @@ MIN_CPU_BF16_WIDTH = 128  # Narrower models gain little from bf16 on a CPU, or l
 def fill_lengths(settings: Settings) -> Settings:
     """Fills in the sequence length and the model's context length."""
     model, train = settings.model, settings.train
-    if model.init_from:
+    if model.init_from or model.config:
         train = fill(train, seq_len=min(model.context, MAX_DEFAULT_SEQ_LEN))
         if can_grow_context(model):
             model = replace(model, context=max(model.context, train.seq_len))
@@ -41,6 +41,8 @@ def fill_shape(settings: Settings, tokenizer_size: int | None) -> Settings:
     """Fills in the sequence lengths and every model setting."""
     settings = fill_lengths(settings)
     model = fill(settings.model, vocab_size=tokenizer_size)
+    if model.config and tokenizer_size:  # A token store may have brought a larger tokenizer.
+        model = replace(model, vocab_size=max(model.vocab_size, tokenizer_size))
     # A pretrained model's tokenizer may be longer: see `trainer/untrained_tokens.py`.
     if tokenizer_size is not None and model.vocab_size < tokenizer_size and not model.init_from:
         raise StokerError(
@@ -60,7 +62,7 @@ def gains_from_cpu_bf16(model: ModelSettings) -> bool:
 
 def can_grow_context(model: ModelSettings) -> bool:
     """Plain rotary positions let a model with a short context learn a longer one."""
-    return not model.has_learned_positions and model.rope_scaling == "none"
+    return model.is_native and not model.has_learned_positions and model.rope_scaling == "none"
 
 
 def seq_len_for_rows(row_lengths: Sequence[int], seq_len: int, answer_tokens: int = 0) -> int:

@@ -19,7 +19,7 @@ state.json            Everything else:
 
 The config and the tokenizer are not in a checkpoint. They are in the run folder above it.
 There is no random state, since data order and dropout follow from the seed and the step.
-Weights that do not train, such as LoRA's base model, are saved once, in `checkpoints/frozen/`.
+Weights that do not train, such as LoRA's base or a vision tower, are saved once, in `frozen/`.
 `TrainState` in `trainer/state.py` supplies the contents, and `saving.py` writes them.
 """
 
@@ -197,12 +197,21 @@ def _first_undamaged(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
     return None
 
 
+def named_weights(module: torch.nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """The parameters, and the buffers that a model saves. A tied weight appears once."""
+    weights: dict[str, Tensor] = dict(module.named_parameters(prefix))
+    if buffers := dict(module.named_buffers(prefix)):
+        saved = module.state_dict(prefix=prefix and f"{prefix}.", keep_vars=True)
+        weights |= {name: buffer for name, buffer in buffers.items() if name in saved}
+    return weights
+
+
 def model_tensors(
     model: torch.nn.Module, trainable: bool, submodule: str = ""
 ) -> dict[str, Tensor]:
-    """The trainable or the frozen parameters of a submodule. A tied weight appears once."""
-    parameters = model.get_submodule(submodule).named_parameters(submodule)
-    return {f"model.{name}": p.detach() for name, p in parameters if p.requires_grad == trainable}
+    """The trainable or the frozen weights of a submodule, under their names in a checkpoint."""
+    weights = named_weights(model.get_submodule(submodule), submodule).items()
+    return {f"model.{name}": p.detach() for name, p in weights if p.requires_grad == trainable}
 
 
 def write_state(folder: Path, state: dict[str, Any], checksums: dict[str, int]) -> None:

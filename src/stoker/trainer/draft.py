@@ -5,10 +5,11 @@ That is enough to open the data. `recipe/resolve.py` then derives the rest.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker import console
-from stoker.config.settings import RUN_LENGTHS, Settings
+from stoker.config.settings import RUN_LENGTHS, ModelSettings, Settings
 from stoker.data import legacy
 from stoker.data.cache import Cache
 from stoker.data.prompt_format import (
@@ -19,13 +20,15 @@ from stoker.data.prompt_format import (
 )
 from stoker.data.run_data import DataFacts, RunData
 from stoker.data.tokenizer.base import Tokenizer
-from stoker.data.tokenizer.opening import open_tokenizer
+from stoker.data.tokenizer.opening import holds_tokenizer, open_tokenizer
 from stoker.errors import StokerError
 from stoker.i18n import Message, tr
 from stoker.models.base_model import choose_base
+from stoker.models.building import as_transformers, meta_model, settings_of
+from stoker.models.hf_files import read_hf_config
 from stoker.models.loading import SavedModel
 from stoker.models.lora import add_adapters
-from stoker.models.native.decoder import meta_decoder
+from stoker.models.size import adapter_parameter_count
 from stoker.monitor.selection import select
 from stoker.objectives import OBJECTIVES, with_objective
 from stoker.objectives.objective import Objective
@@ -36,12 +39,12 @@ from stoker.runs.folder import RunFolder
 from stoker.trainer.untrained_tokens import require_own_vocabulary
 
 # What a run may set differently from the model that it starts from.
-OVERRIDABLE_MODEL_SETTINGS = ("init_from", "dropout", "attention_dropout", "init_std")
+OVERRIDABLE_MODEL_SETTINGS = ("init_from", "config", "dropout", "attention_dropout", "init_std")
 
 
 def parameter_names(settings: Settings) -> list[str]:
     """The names of the trainable parameters."""
-    model = add_adapters(meta_decoder(settings.model), settings.lora)
+    model = add_adapters(meta_model(settings.model), settings.lora)
     return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
 
@@ -90,14 +93,27 @@ def new_draft(user_settings: Mapping[str, Any], needs_data: bool = True) -> Draf
     """`user_settings` has flat names, such as `optim.lr`. Only `stoker plan` does without data."""
     require_one_length(user_settings)
     settings, base = Settings.from_flat(user_settings), None
-    if settings.model.init_from:
-        base = choose_base(settings.model.init_from, bool(settings.lora.rank), not needs_data)
-        settings = _with_shape_of_base(settings, base, user_settings)
+    model = settings.model
+    if model.init_from and model.config:
+        raise StokerError(
+            "model.config starts from random weights, and model.init_from from trained ones. Give "
+            "one of them."
+        )
+    if model.init_from:
+        base = choose_base(model.init_from, bool(settings.lora.rank), not needs_data, model.backend)
+        settings = _with_shape(settings, base.settings, "model.init_from", user_settings)
+    elif model.config:
+        settings = _with_shape_of_config(settings, user_settings)
+    elif not (model.is_native or model.transformers_config):
+        native = fill_shape(settings.changed({"model.backend": None}), None).model
+        shape = replace(as_transformers(native, "model"), vocab_size=model.vocab_size)
+        settings = _with_shape(settings, shape, "model.backend", {})
     _check_lora(settings, user_settings)
     settings = with_qlora_defaults(fill_lengths(settings), user_settings)
     # Check the model's shape now, before the slow tokenising.
     shaped = fill_shape(settings, None)
     _require_matching_targets(shaped)
+    adapter_parameter_count(shaped.model, settings.lora)  # It refuses targets that match nothing.
     settings = settings.filled({"train.cpu_bf16": shaped.train.cpu_bf16})
 
     data, has_data = settings.data, needs_data or bool(settings.data.path)
@@ -192,26 +208,42 @@ def _with_room_for_rows(settings: Settings, tokenizer: Tokenizer) -> Settings:
     return settings.changed({"train.seq_len": seq_len, "model.context": seq_len})
 
 
-def _with_shape_of_base(
-    settings: Settings, base: SavedModel, user_settings: Mapping[str, Any]
+def _with_shape_of_config(settings: Settings, user_settings: Mapping[str, Any]) -> Settings:
+    """A config.json brings the tokenizer beside it. With another one, the vocabulary follows."""
+    source, requested = str(Path(settings.model.config or "").expanduser()), settings.tokenizer
+    if Path(source).suffix == ".json" and not Path(source).is_file():
+        raise StokerError("model.config: there is no file {path}.", path=source)
+    shape = settings_of(read_hf_config(source), source, settings.model.backend)
+    folder = Path(source).parent if Path(source).is_file() else Path(source)
+    if requested.path or requested.vocab_size or settings.model.vocab_size:
+        shape = replace(shape, vocab_size=settings.model.vocab_size, preset=None)  # type: ignore[arg-type]
+    elif not folder.exists() or holds_tokenizer(folder):  # One that does not exist is on the hub.
+        settings = settings.changed({"tokenizer.path": str(folder)})
+    return _with_shape(settings, shape, "model.config", user_settings)
+
+
+def _with_shape(
+    settings: Settings, shape: ModelSettings, origin: str, user_settings: Mapping[str, Any]
 ) -> Settings:
+    """`origin` is the setting that `shape` comes from."""
     overrides = {name: getattr(settings.model, name) for name in OVERRIDABLE_MODEL_SETTINGS}
-    for name, value in vars(base.settings).items():
+    for name, value in vars(shape).items():
         grows = name == "context" and user_settings.get("model.context", value) > value
-        if grows and can_grow_context(base.settings):
+        if grows and can_grow_context(shape):
             overrides[name] = user_settings["model.context"]
         if name == "vocab_size" and settings.tokenizer.add_tokens:
             continue  # It follows from the tokenizer.
         if name not in overrides and user_settings.get(f"model.{name}", value) != value:
             raise StokerError(
                 "model.{name} is {value}, and {base} has {base_value}. The shape comes from "
-                "model.init_from: leave the setting out.",
+                "{origin}: leave the setting out.",
                 name=name,
                 value=user_settings[f"model.{name}"],
-                base=settings.model.init_from,
+                base=user_settings[origin],
                 base_value=value,
+                origin=origin,
             )
-    return replace(settings, model=replace(base.settings, **overrides))
+    return replace(settings, model=replace(shape, **overrides))
 
 
 def _check_lora(settings: Settings, user_settings: Mapping[str, Any]) -> None:
@@ -222,6 +254,8 @@ def _check_lora(settings: Settings, user_settings: Mapping[str, Any]) -> None:
     ]
     if settings.lora.quantize != "none":
         unused.append("lora.quantize")
+    if settings.lora.dora:
+        unused.append("lora.dora")
     if unused and not settings.lora.rank:
         raise StokerError(
             "{name} does nothing without LoRA. Turn it on: --lora.rank 16.", name=unused[0]

@@ -65,15 +65,15 @@ def check_fast_path(state: TrainState) -> None:
         is_fp16 = compute.precision == "fp16"
         if is_fp16 and not all(map(math.isfinite, all_gather_objects(plain.loss))):
             raise Fp16Overflow
-        if compute.compiled:
+        if model.is_compiled:
             console.say(tr("Compiling the model, which may take a minute."))
         try:
             fast = _forward_backward(model, objective, micro_batch, parallelism)
-            if has_dropout and compute.compiled:  # Training mode compiles another graph.
+            if has_dropout and model.is_compiled:  # Training mode compiles another graph.
                 _forward_backward(model.train(), objective, micro_batch, parallelism)
             precision = "fp8" if settings.train.fp8 else compute.precision
             problem, error = _compare(fast, plain, precision)
-            if compute.compiled and not model.compiled_graphs:
+            if model.is_compiled and not model.compiled_graphs:
                 problem = tr("was not traced by the compiler")
         except Exception as failure:
             if is_out_of_memory(failure):
@@ -90,7 +90,7 @@ def check_fast_path(state: TrainState) -> None:
         line = tr(
             "Check  the fast path gives the plain path's gradients, within {error:.1%}", error=error
         )
-        if compute.compiled:
+        if model.is_compiled:
             line += tr("; it is compiled")
         elif compute.device.type == "cuda":
             line += tr("; it is not compiled")

@@ -9,14 +9,17 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from stoker import console
 from stoker.config.settings import Settings
 from stoker.data.batches import BatchStream
 from stoker.distributed.build_model import build_frozen_model, build_model
 from stoker.distributed.parallelism import Parallelism
 from stoker.errors import StokerError
+from stoker.i18n import tr
 from stoker.models.base_model import find_base
 from stoker.models.causal_lm import CausalLM
 from stoker.models.loading import open_model
+from stoker.models.lora import init_adapters
 from stoker.monitor.guard import Guard
 from stoker.objectives.objective import Objective, TrainingStart
 from stoker.optim.groups import Optimizers
@@ -65,6 +68,7 @@ class TrainState:
         checkpoints, keep = Checkpoints(run.checkpoints), settings.checkpoint.keep
         self.saver = Saver(checkpoints, keep, self.world, parallelism.tensors_to_save)
         self._values_at_step_0 = self.values()
+        self._must_load_frozen = bool(model_tensors(self.model, trainable=False))
         self._frozen_copy = functools.cache(self._build_frozen_copy)
 
     def close(self) -> None:
@@ -108,8 +112,10 @@ class TrainState:
         values = self._values_at_step_0 if checkpoint is None else checkpoint.state()
         if cursor is not None:
             values = values | {"data": {"cursor": cursor}}
-        if self.settings.lora.rank:
+        if self._must_load_frozen:
             self._restore_frozen_weights(self.model)
+            # GRPO's reference model goes to the same folder, and must not be overwritten.
+            self._must_load_frozen = bool(self.settings.lora.rank)
         # DPO needs the weights of step 0 for its reference, even when it resumes.
         initial_model = functools.cache(self._reset_to_step_0)
         self._let_objective_prepare(values, initial_model)
@@ -117,6 +123,7 @@ class TrainState:
             initial_model()
         else:
             checkpoint.load_into(self._tensors())
+            self._probe(self.model)
         self.step, self.tokens, self.updates = values["step"], values["tokens"], values["updates"]
         self.rollback_steps = list(values["troubles"])
         for name, part in self._parts().items():
@@ -137,7 +144,15 @@ class TrainState:
     def _build_frozen_copy(self) -> CausalLM:
         model = build_frozen_model(self.parallelism)
         self._restore_frozen_weights(model)
+        with console.muted():
+            self._probe(model)
         return model
+
+    def _probe(self, model: CausalLM) -> None:
+        if model.needs_probe:
+            with self.parallelism.evaluating(model):
+                taken = model.probe(self.settings.train.fast_path)
+            console.say(tr("Probe  {taken}", taken=taken))
 
     def _restore_frozen_weights(self, model: CausalLM) -> None:
         """Frozen weights are saved once in the run, in case the base model is later deleted."""
@@ -156,17 +171,22 @@ class TrainState:
             self.saver.write(frozen.path, tensors, {"key": self.run.key()})
 
     def _load_base_weights(self, model: CausalLM) -> None:
+        """Without a base model, the weights are random."""
+        settings = self.settings
+        if not settings.model.init_from:
+            model.init_weights(settings.train.seed, has_unit_variance_embedding(settings))
+            return
         location = self.world.run_on_rank0(lambda: find_base(self.run, self.settings))
         if self.run.base_record().get("revision"):  # Each node may have a hub cache of its own.
             location = find_base(self.run, self.settings)
-        open_model(location).load_into(model, self.settings.tokenizer)
+        open_model(location, backend=settings.model.backend).load_into(model, settings.tokenizer)
 
     def _reset_to_step_0(self) -> CausalLM:
-        settings = self.settings
         for tensor in (self.optimizers.state_dict() | self.auxiliary_loss.state_dict()).values():
             tensor.zero_()
-        if settings.model.init_from and not settings.lora.rank:
-            self._load_base_weights(self.model)
+        if self.settings.lora.rank:
+            init_adapters(self.model, self.settings.train.seed)
         else:
-            self.model.init_weights(settings.train.seed, has_unit_variance_embedding(settings))
+            self._load_base_weights(self.model)
+        self._probe(self.model)
         return self.model

@@ -54,7 +54,7 @@ def announce(settings: Settings, description: Description, parallelism: Parallel
     for label, line in lines.items():
         if line:
             console.say(set_cell_size(label, 7) + line)
-    if export_family(model) is None and not model.query_layer:
+    if model.is_native and export_family(model) is None and not model.query_layer:
         why = why_not_exportable(model)
         notes.append(tr("{why} It will train and generate, but not export.", why=why))
     if settings.schedule.warmup > settings.train.steps:

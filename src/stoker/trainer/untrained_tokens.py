@@ -18,8 +18,9 @@ from stoker.data.run_data import RunData
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
 from stoker.i18n import tr
+from stoker.models.building import meta_model
 from stoker.models.loading import SavedModel
-from stoker.models.native.weights import untrained_rows
+from stoker.models.weights import untrained_rows
 
 BLOCK_TOKENS, MAX_BLOCKS, MAX_EXAMPLES = 1 << 18, 256, 4096  # how much of the data is sampled
 # A rarer token is ignored unless it is special: it could not be learned, and each one has a cost.
@@ -73,9 +74,10 @@ def with_rows_to_learn(
 def _untrained_ids(settings: Settings, base: SavedModel, data: RunData) -> set[int]:
     used = _used_ids(data)
     # The LM head is checked only for targets: no model learns to write, say, the start token.
-    to_check = {"embedding.weight": used}
+    model = meta_model(base.settings)
+    to_check = {model.embedding_name: used}
     if not settings.model.tied:
-        to_check["head.weight"] = used & _target_ids(data, used)
+        to_check[model.head_name] = used & _target_ids(data, used)
     rows = base.settings.vocab_size
     untrained = {token for token in used if token >= rows}
     for name, table in base.weights():

@@ -28,7 +28,7 @@ from stoker.errors import StokerError, writing_to
 from stoker.i18n import Message, tr
 from stoker.inference.options import model_prefers_greedy
 from stoker.models.native.decoder import Decoder
-from stoker.models.native.weights import Weights
+from stoker.models.weights import Weights
 from stoker.outputs import Inputs, OutputKind, require_writable
 
 DTYPES = {

@@ -16,7 +16,7 @@ from stoker.models.native.families import FAMILIES
 from stoker.models.native.families.family import OPTIONAL_SETTINGS
 from stoker.models.native.hf_weights import stored_tensors
 from stoker.models.native.rope import rotation
-from stoker.models.native.weights import Weights
+from stoker.models.weights import Weights
 
 
 @dataclass(frozen=True)

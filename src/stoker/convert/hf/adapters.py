@@ -1,7 +1,7 @@
 """Writing LoRA adapters as a folder for PEFT, with their base model if it is nowhere else."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +10,26 @@ from stoker import files
 from stoker.config.settings import LoraSettings
 from stoker.convert.hf.model import Storage, building_export, write_hf_model
 from stoker.convert.hf.model_card import History, model_card
+from stoker.convert.hf.transformers_class import name_beside_tower, write_transformers_model
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
-from stoker.models.lora import LoraExperts, LoraLinear, lora_embeddings, merged_weights
-from stoker.models.native.decoder import Decoder, is_adapter, materialize, meta_decoder
+from stoker.models.causal_lm import CausalLM
+from stoker.models.layers import GroupedLinear
+from stoker.models.lora import (
+    LoraExperts,
+    LoraLinear,
+    adapted,
+    frozen_matrix,
+    is_transposed,
+    merged_weights,
+    trained_tables,
+)
+from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.families.family import Family
 from stoker.models.native.hf_config import export_family, why_not_exportable
-from stoker.models.native.weights import load_weights, save_tensors
 from stoker.models.size import adapter_parameter_count, parameter_count
+from stoker.models.transformers.model import TransformersLM
+from stoker.models.weights import Weights, load_weights, materialize, save_tensors
 from stoker.outputs import FolderOutput
 
 ADAPTER_FOLDER = FolderOutput("adapters")
@@ -32,68 +44,83 @@ class Base(NamedTuple):
     has_vision: bool = False
 
     def module_name(self, name: str) -> str:
-        """Beside a vision tower, Transformers keeps all but the head one level further down."""
-        if self.has_vision and name.startswith("model."):
-            return name.replace("model.", "model.language_model.", 1)
-        return name
+        return name_beside_tower(name) if self.has_vision else name
 
 
 def write_adapter_folder(
     out: Path,
-    model: Decoder,
+    model: Decoder | TransformersLM,
     tokenizer: Tokenizer,
     storage: Storage,
     history: History,
     base: Base | None,
 ) -> None:
     """With no `base`, the model's frozen weights go into the folder, and its adapters are reset."""
-    if (family := export_family(model.settings)) is None:
-        raise StokerError(why_not_exportable(model.settings))
-    lora = history.settings.lora
-    count = adapter_parameter_count(model.settings, lora)
-    size = storage.dtype.itemsize * (count + (0 if base else parameter_count(model.settings)))
-    card = model_card(out.resolve().name, "peft", model.settings, tokenizer, history)
+    settings, lora = model.settings, history.settings.lora
+    family = export_family(settings) if settings.is_native else None
+    if settings.is_native and family is None:
+        raise StokerError(why_not_exportable(settings))
+    count = adapter_parameter_count(settings, lora)
+    size = storage.dtype.itemsize * (count + (0 if base else parameter_count(settings)))
+    card = model_card(out.resolve().name, "peft", settings, tokenizer, history)
     with building_export(out, ADAPTER_FOLDER, size, tokenizer, history.step, card) as folder:
         write_adapters(model, lora, family, base or Base(str(out / BASE_FOLDER)), folder, storage)
-        if base is None:
-            (base_folder := folder / BASE_FOLDER).mkdir()
-            write_hf_model(_without_adapters(model), family, base_folder, tokenizer, storage)
-            tokenizer.save(base_folder)
+        if base is not None:
+            return
+        (base_folder := folder / BASE_FOLDER).mkdir()
+        weights = _without_adapters(model)
+        if family:
+            decoder = materialize(meta_decoder(settings), torch.device("cpu"))
+            load_weights(decoder, weights)
+            write_hf_model(decoder, family, base_folder, tokenizer, storage)
+        else:
+            write_transformers_model(settings, weights, base_folder, tokenizer, storage)
+        tokenizer.save(base_folder)
 
 
 @torch.no_grad()
-def _without_adapters(model: Decoder) -> Decoder:
-    for module in model.modules():
-        if isinstance(module, LoraLinear):
-            module.lora_b.weight.zero_()
-    base = materialize(meta_decoder(model.settings), torch.device("cpu"))
-    load_weights(base, merged_weights(model))
-    return base
+def _without_adapters(model: CausalLM) -> Weights:
+    for _, layer in adapted(model):
+        layer.lora_b.weight.zero_()
+        layer.lora_magnitude = None
+    return merged_weights(model)
 
 
 def write_adapters(
-    model: Decoder, lora: LoraSettings, family: Family, base: Base, folder: Path, storage: Storage
+    model: CausalLM,
+    lora: LoraSettings,
+    family: Family | None,
+    base: Base,
+    folder: Path,
+    storage: Storage,
 ) -> None:
+    """`family` gives Transformers' names for our decoder's modules. Its own classes need none."""
     if any(isinstance(module, LoraExperts) for module in model.modules()):
         raise StokerError(
             "PEFT has no form for these experts' adapters. Export without --adapters, which merges "
             "them; or train with --lora.targets query key value output."
         )
-    groups: dict[str, list[torch.nn.Linear]] = {}
+
+    def their_name(name: str) -> str:
+        return base.module_name(family.module_name(name)) if family else name
+
+    groups: dict[str, list[Any]] = {}
+    layers = model.lora_layers()
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and not is_adapter(name):
-            groups.setdefault(base.module_name(family.module_name(name)), []).append(module)
-    tensors, ranks = {}, {}
+        if module in layers and not isinstance(module, GroupedLinear):
+            groups.setdefault(their_name(name), []).append(module)
+    tensors: dict[str, Tensor] = {}
+    ranks = {}
     for name, parts in groups.items():
         if any(isinstance(part, LoraLinear) for part in parts):
-            down, up = _as_one_adapter(parts)
-            tensors[f"base_model.model.{name}.lora_A.weight"] = down
-            tensors[f"base_model.model.{name}.lora_B.weight"] = up
-            # A short name would match the vision tower's modules too.
-            ranks[name if base.has_vision else ".".join(name.split(".")[-2:])] = len(down)
-    for name, table in lora_embeddings(model).items():  # PEFT saves a resized embedding whole.
-        module_name = base.module_name(family.module_name(name))
-        tensors[f"base_model.model.{module_name}.weight"] = table.matrix().detach()
+            adapter = _as_one_adapter(parts, lora.dora)
+            tensors |= {f"base_model.model.{name}.{key}": t for key, t in adapter.items()}
+            # A short name could match other modules too, such as a vision tower's.
+            is_unambiguous = family and not base.has_vision
+            target = ".".join(name.split(".")[-2:]) if is_unambiguous else name
+            ranks[target] = len(adapter["lora_A.weight"])
+    for name, table in trained_tables(model):  # PEFT saves a resized embedding whole.
+        tensors[f"base_model.model.{their_name(name)}.weight"] = table
     other_ranks = {name: rank for name, rank in ranks.items() if rank != lora.rank}
     config = {
         "peft_type": "LORA",
@@ -103,10 +130,11 @@ def write_adapters(
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
+        "use_dora": lora.dora,
         "target_modules": sorted(ranks),
         "rank_pattern": other_ranks,
         "alpha_pattern": {name: lora.scale * rank for name, rank in other_ranks.items()},
-        "fan_in_fan_out": family.transposed,
+        "fan_in_fan_out": family.transposed if family else any(map(is_transposed, layers)),
         "bias": "none",
         "inference_mode": True,
     }
@@ -116,11 +144,17 @@ def write_adapters(
 
 
 @torch.no_grad()
-def _as_one_adapter(parts: list[torch.nn.Linear]) -> tuple[Tensor, Tensor]:
+def _as_one_adapter(parts: list[Any], dora: bool) -> dict[str, Tensor]:
     """GPT-2 fuses QKV, so the three adapters become one of three times the rank."""
-    downs = [part.lora_a.weight for part in parts if isinstance(part, LoraLinear)]
-    ups = [
-        part.lora_b.weight if isinstance(part, LoraLinear) else torch.empty(part.out_features, 0)
-        for part in parts
-    ]
-    return torch.cat(downs), torch.block_diag(*ups)
+    downs, ups, magnitudes = [], [], []
+    for part in parts:
+        if isinstance(part, LoraLinear):
+            downs.append(part.lora_a.weight)
+            ups.append(part.lora_b.weight)
+        else:
+            ups.append(torch.empty(part.out_features, 0))
+        if dora:
+            change = getattr(part, "lora_magnitude", 0)
+            magnitudes.append(frozen_matrix(part).norm(dim=1) + change)
+    adapter = {"lora_A.weight": torch.cat(downs), "lora_B.weight": torch.block_diag(*ups)}
+    return adapter | {"lora_magnitude_vector": torch.cat(magnitudes)} if dora else adapter

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,9 @@ from stoker.models.native.families.qwen import QWEN2
 from stoker.models.native.folder import write_native_model
 from stoker.models.native.hf_config import export_family, to_hf_config, why_not_exportable
 from stoker.models.native.hf_weights import hf_tensors
-from stoker.models.native.weights import save_tensors
 from stoker.models.size import parameter_count
+from stoker.models.weights import save_tensors
 from stoker.outputs import FolderOutput
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 MODEL_FOLDER = FolderOutput("model")
 
@@ -68,18 +66,25 @@ def write_hf_model(
     tensors = {name: storage.cast(name, tensor) for name, tensor in hf_tensors(model, family)}
     _save_shards(tensors, folder, storage.max_shard_size)
     # Without a version, Transformers 4.57 warns that the tokenizer has Mistral's faulty pattern.
-    shared = _token_ids(tokenizer, model.settings.vocab_size)
+    shared = token_ids(tokenizer, model.settings.vocab_size)
     shared["transformers_version"] = installed_version()
     dtype = {"dtype": str(storage.dtype).removeprefix("torch.")}
     files.write_json(folder / "config.json", to_hf_config(model.settings, family) | dtype | shared)
-    generation = (tokenizer.sampling_defaults if tokenizer else {}) | shared
+    write_generation_config(folder, tokenizer, model.settings.vocab_size)
+
+
+def write_generation_config(folder: Path, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+    generation = (tokenizer.sampling_defaults if tokenizer else {}) | token_ids(
+        tokenizer, vocab_size
+    )
+    generation["transformers_version"] = installed_version()
     # This fallback stays out of config.json, where it would freeze the EOS token's embedding.
     if tokenizer and generation["pad_token_id"] is None:
         generation["pad_token_id"] = tokenizer.end_id
     files.write_json(folder / "generation_config.json", generation)
 
 
-def _token_ids(tokenizer: Tokenizer | None, vocab_size: int) -> dict[str, Any]:
+def token_ids(tokenizer: Tokenizer | None, vocab_size: int) -> dict[str, Any]:
     """Each id is written even if null, since some classes default to ids of their vocabulary."""
     if tokenizer is None:
         return dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
@@ -140,13 +145,22 @@ def building_export(
     tokenizer: Tokenizer | None,
     step: int | None,
     card: str,
+    processor: Mapping[str, dict[str, Any]] | None = None,
 ) -> Iterator[Path]:
-    """Yields a folder for the weights. Then adds the tokenizer and card, and moves it to `out`."""
+    """Yields a folder for the weights. Then adds the tokenizer and card, and moves it to `out`.
+
+    `processor` has the JSON files that say how to feed a vision tower.
+    """
     files.require_space(out, size, Message("the model"), Message("choose another --out"))
     with files.building_folder(out.resolve()) as folder:
         yield folder
         if tokenizer:
             tokenizer.save(folder)
+        for name, values in (processor or {}).items():
+            path = folder / name
+            files.write_json(path, values | (files.read_json(path) if path.exists() else {}))
+        if processor and tokenizer and tokenizer.chat_template:  # A processor looks only here.
+            files.write_text(folder / "chat_template.jinja", tokenizer.chat_template)
         files.write_text(folder / CARD_FILE, card)
         output.write_manifest(folder, step=step)
 

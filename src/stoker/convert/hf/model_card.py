@@ -14,7 +14,7 @@ from stoker.models.size import parameter_count
 CARD_FILE = "README.md"
 _PATHS = (
     *("data.path", "data.eval_path", "tokenizer.path", "tokenizer.merges"),
-    *("model.init_from", "grpo.reward", "eval.benchmark"),
+    *("model.init_from", "model.config", "grpo.reward", "eval.benchmark"),
 )
 # The other sections say how a run was monitored and saved, and do not affect the model.
 _SECTIONS = ("tokenizer", "model", "lora", "dpo", "grpo", "train", "optim", "schedule", "eval")
@@ -22,6 +22,10 @@ _LOADERS = {  # library -> (import line, function)
     "transformers": (
         "from transformers import AutoModelForCausalLM",
         "AutoModelForCausalLM.from_pretrained",
+    ),
+    "transformers with a tower": (
+        "from transformers import AutoModelForImageTextToText",
+        "AutoModelForImageTextToText.from_pretrained",
     ),
     "peft": (
         "from peft import AutoPeftModelForCausalLM",
@@ -51,7 +55,10 @@ def model_card(
     history: History | None,
 ) -> str:
     """`library` is the one that opens the folder."""
-    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation"}
+    metadata: dict[str, Any] = {
+        "library_name": library.split()[0],
+        "pipeline_tag": "text-generation",
+    }
     metadata["tags"] = ["stoker", *([history.settings.train.objective] if history else [])]
     if history and history.hub_base:
         metadata["base_model"] = history.hub_base
@@ -120,7 +127,7 @@ def _training_settings(settings: Settings) -> dict[str, Any]:
 
 def _without_local_paths(settings: Settings) -> dict[str, Any]:
     """A card is published, so it names no folder of the user's machine."""
-    values = settings.flat() | {"data.cache": None}
+    values = settings.flat() | {"data.cache": None, "model.transformers_config": None}
     for name in _PATHS:
         if isinstance(paths := values[name], list):
             values[name] = [_without_folders(path) for path in paths]

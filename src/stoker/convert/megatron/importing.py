@@ -28,8 +28,9 @@ from stoker.data.tokenizer.opening import ADDING_A_VOCABULARY, holds_tokenizer
 from stoker.errors import StokerError
 from stoker.i18n import Message, tr
 from stoker.models.loading import MEGATRON_TRACKER_FILE
-from stoker.models.native.decoder import materialize, meta_decoder
+from stoker.models.native.decoder import meta_decoder
 from stoker.models.size import parameter_count
+from stoker.models.weights import materialize
 from stoker.outputs import inputs_of, require_writable
 
 

@@ -8,7 +8,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
-from stoker.environment import keep_freed_memory
 from stoker.kernels.attention import Documents, Mask, attention
-from stoker.models.causal_lm import AuxiliaryLoss, CausalLM, LayerCache, ParameterRole
+from stoker.models.balancing import LoadBalancing
+from stoker.models.causal_lm import AuxiliaryLoss, CausalLM, ParameterRole
+from stoker.models.kv_cache import KVCache
 from stoker.models.layers import (
     ACTIVATIONS,
     Head,
@@ -28,7 +29,9 @@ from stoker.models.layers import (
     make_norm,
     project,
 )
-from stoker.models.native.experts import LoadBalancing, MixtureOfExperts
+from stoker.models.lora import PROJECTION_NAMES
+from stoker.models.native.experts import MixtureOfExperts
+from stoker.models.native.families import FAMILIES
 from stoker.models.native.rope import Rotation, rotation
 from stoker.models.native.weights import init_weights
 
@@ -62,7 +65,7 @@ class Attention(nn.Module):
         query_input: Tensor,
         rotation: Rotation | None,
         mask: Mask,
-        kv_cache: LayerCache | None,
+        kv_cache: KVCache | None,
     ) -> Tensor:
         # x is [batch, time, width]. `query_input` differs from it only in PanGu's query block.
         if query_input is x:
@@ -121,7 +124,7 @@ class Block(nn.Module):
         x: Tensor,
         rotation: Rotation | None,
         mask: Mask,
-        kv_cache: LayerCache | None,
+        kv_cache: KVCache | None,
         query_input: Tensor | None = None,
     ) -> Tensor:
         normed = self.attention_norm(x)
@@ -139,7 +142,7 @@ class Block(nn.Module):
 
 
 class Decoder(CausalLM):
-    embedding_name = "embedding.weight"
+    embedding_name, head_name = "embedding.weight", "head.weight"
     residual_dtype = torch.float32
     working_weights: WorkingWeights | None = None
 
@@ -169,8 +172,14 @@ class Decoder(CausalLM):
     def all_blocks(self) -> list[Block]:
         return [module for module in self.modules() if isinstance(module, Block)]
 
+    def lora_layers(self) -> dict[nn.Module, set[str]]:
+        family, layers = FAMILIES[self.settings.arch], {}
+        for name, module in self.named_modules():
+            if (kind := name.rpartition(".")[2]) in PROJECTION_NAMES:
+                layers[module] = {name, PROJECTION_NAMES[kind], family.module_name(name)}
+        return layers
+
     def tie_weights(self) -> None:
-        """Ties the head to the embedding. Call it again after anything that replaces parameters."""
         if self.settings.tied:
             self.head.weight = self.embedding.weight  # type: ignore[assignment]
 
@@ -211,19 +220,19 @@ class Decoder(CausalLM):
     def next_logits(
         self,
         tokens: Tensor,
-        kv_caches: Sequence[LayerCache],
+        caches: Sequence[KVCache],
         positions: Tensor | None = None,
         mask: Mask = None,
     ) -> Tensor:
         """Returns the next token's logits, [batch, vocab], and extends the KV caches."""
-        return self.head(self.hidden_states(tokens, positions, mask, kv_caches)[:, -1])
+        return self.head(self.hidden_states(tokens, positions, mask, caches)[:, -1])
 
     def hidden_states(
         self,
         tokens: Tensor,
         positions: Tensor | None = None,
         mask: Mask = None,
-        kv_caches: Sequence[LayerCache] | None = None,
+        kv_caches: Sequence[KVCache] | None = None,
     ) -> Tensor:
         """Runs everything but the LM head: [batch, time] -> [batch, time, width]."""
         if positions is None:
@@ -273,23 +282,14 @@ class Decoder(CausalLM):
     def auxiliary_loss(self, coefficient: float, metric_scale: float) -> AuxiliaryLoss:
         if not self.settings.experts:
             return AuxiliaryLoss()
-        return LoadBalancing(self, self.settings, coefficient, metric_scale)
+        modules = self.named_modules()
+        loads = {name: m.router_load for name, m in modules if isinstance(m, MixtureOfExperts)}
+        layers, experts = self.settings.layers, self.settings.experts
+        return LoadBalancing(loads, layers, experts, self.device, coefficient, metric_scale)
 
     def refresh_16bit_weights(self) -> None:
         if self.working_weights is not None:
             self.working_weights.refresh()
-
-    @contextlib.contextmanager
-    def disable_adapters(self) -> Iterator[Self]:
-        modules: Iterator[Any] = self.modules()
-        scales = {module: module.lora_scale for module in modules if hasattr(module, "lora_scale")}
-        for module in scales:
-            module.lora_scale = 0.0
-        try:
-            yield self
-        finally:
-            for module, scale in scales.items():
-                module.lora_scale = scale
 
     @contextlib.contextmanager
     def watching_for_overflow(self) -> Iterator[Callable[[], bool]]:
@@ -307,15 +307,6 @@ def fits_fp16(hidden: Tensor) -> Tensor:
     return hidden.abs().amax() <= FP16_MAX
 
 
-def base_parameters(model: Decoder) -> dict[str, Tensor]:
-    """Returns the parameters that a pretrained model has, without LoRA's adapters."""
-    return {name: p for name, p in model.named_parameters() if not is_adapter(name)}
-
-
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
-
-
 def _empty_embedding(rows: int, width: int) -> nn.Embedding:
     """Skips PyTorch's N(0, 1), which is slow to draw, and would give a tied head huge logits."""
     return nn.Embedding(rows, width, _weight=torch.empty(rows, width))
@@ -325,10 +316,3 @@ def meta_decoder(settings: ModelSettings) -> Decoder:
     """Builds the model on the meta device, where it takes no memory until `materialize`."""
     with torch.device("meta"):
         return Decoder(settings)
-
-
-def materialize(model: Decoder, device: torch.device) -> Decoder:
-    if device.type == "cpu":
-        keep_freed_memory()
-    model.to_empty(device=device).tie_weights()
-    return model

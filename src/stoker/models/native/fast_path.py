@@ -15,7 +15,7 @@ from stoker.kernels.attention import Documents, Mask, can_use_blocked, can_use_v
 from stoker.kernels.cross_entropy import compiled_chunk_loss
 from stoker.kernels.matmul import FP8_DIM_MULTIPLE, fp8_matmul
 from stoker.kernels.nf4 import bitsandbytes
-from stoker.models.causal_lm import LayerCache
+from stoker.models.kv_cache import KVCache
 from stoker.models.layers import Head, Linear, fuse_for_inference
 from stoker.models.native.decoder import MLP, Decoder, fits_fp16
 from stoker.models.native.rope import Rotation
@@ -55,7 +55,7 @@ def use_fp32_on_overflow(model: Decoder) -> None:
         tokens: Tensor,
         positions: Tensor | None = None,
         mask: Mask = None,
-        kv_caches: Sequence[LayerCache] | None = None,
+        kv_caches: Sequence[KVCache] | None = None,
     ) -> Tensor:
         if fits_fp16(hidden := unchecked(tokens, positions, mask, kv_caches)):
             return hidden
@@ -71,7 +71,19 @@ def use_fp32_on_overflow(model: Decoder) -> None:
 
 def check_fast_path_settings(settings: Settings, compute: Compute) -> None:
     """Checks before training that the speed-ups that were asked for can work here."""
-    train = settings.train
+    train, data = settings.train, settings.data
+    only_native = {
+        "train.fp8": train.fp8,
+        "train.fuse_projections": train.fuse_projections,
+        "model.init_std": settings.model.init_std,
+        "data.reset_positions": data.reset_positions != data.isolate_documents,
+    }
+    if not settings.model.is_native and (names := [n for n in only_native if only_native[n]]):
+        raise StokerError(
+            "{name} needs Stoker's own decoder, and this model runs on Transformers' class. Leave "
+            "it out.",
+            name=names[0],
+        )
     for name in ("fp8", "fuse_projections"):
         if getattr(train, name) and (settings.lora.rank or settings.parallel.tensor > 1):
             raise StokerError(
@@ -107,6 +119,7 @@ def compile_blocks(model: Decoder, settings: Settings, compute: Compute, cuda_gr
     """Compiles block by block. The blocks are alike, so one compilation serves them all."""
     # An earlier model's graphs would count toward Dynamo's recompile limit.
     torch.compiler.reset()
+    model.is_compiled = True
     traces_attention = _can_trace_attention(settings, compute)
     for block in model.all_blocks():
         if not traces_attention:  # This makes one clean graph break instead of several.

@@ -10,9 +10,10 @@ from stoker import files
 from stoker.config.parsing import parse_settings
 from stoker.config.settings import ModelSettings, Settings
 from stoker.errors import StokerError, require_version
-from stoker.models.native.decoder import Decoder, base_parameters, meta_decoder
+from stoker.models.lora import base_parameters
+from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.presets import complete_model
-from stoker.models.native.weights import Weights, save_tensors
+from stoker.models.weights import Weights, save_tensors
 
 FORMAT, VERSION = "stoker-model", 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -26,7 +27,8 @@ def write_native_model(model: Decoder, folder: Path) -> None:
     tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
     save_tensors(tensors, folder / WEIGHTS)
     settings = asdict(model.settings)
-    for name in ("preset", "init_from", "init_std"):  # These matter only when training starts.
+    # These say how a run starts, and nothing of the model itself.
+    for name in ("preset", "init_from", "init_std", "config", "backend", "transformers_config"):
         del settings[name]
     files.write_json(folder / CONFIG, {"format": FORMAT, "version": VERSION, "model": settings})
 

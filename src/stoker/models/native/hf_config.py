@@ -1,13 +1,10 @@
 """Our model settings as a Hugging Face config.json, and back."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-from stoker import console, hub
 from stoker.config.settings import ModelSettings
 from stoker.errors import StokerError
-from stoker.i18n import Message, message_of, tr
+from stoker.i18n import Message
 from stoker.models.native.families import FAMILIES
 from stoker.models.native.families.family import OPTIONAL_SETTINGS, Family, Unsupported
 from stoker.models.native.presets import complete_model
@@ -17,10 +14,6 @@ ARCHES = {family.model_type: arch for arch, family in FAMILIES.items() if arch !
 IMPORTABLE = {model_type: FAMILIES[arch] for model_type, arch in ARCHES.items()}
 # A family also reads these values of `model_type`. Of Gemma 3, only the language model is read.
 _MODEL_TYPE_ALIASES = {"gemma3": "gemma3_text", "ministral": "mistral"}
-WORKS_WITH_ANY_MODEL = Message(
-    "The doctor (`stoker doctor SCRIPT.py`), stoker.Monitor and the callbacks for Lightning and "
-    "the Trainer work with any model."
-)
 # Fields that change no logit: they concern tokens, training, or what a call returns.
 _HARMLESS_FIELDS = (
     *("model_type", "architectures", "transformers_version", "_name_or_path", "dtype"),
@@ -110,72 +103,22 @@ def to_hf_config(model: ModelSettings, family: Family) -> dict[str, Any]:
     return family.write_config(config) | {"dtype": "float32"}
 
 
-@contextlib.contextmanager
-def reading_model(source: str) -> Iterator[None]:
-    """Turns any failure to read a model into a `StokerError`."""
-    try:
-        yield
-    except StokerError:
-        raise
-    except Exception as error:  # Hub, file and config errors share no base class.
-        cause = message_of(error)
-        if not isinstance(cause, Message):
-            cause = cause.strip().splitlines()[0]
-        raise StokerError(
-            "No model could be loaded from {source}: {error}\n"
-            "Give a run folder, a Hugging Face folder with its weights, or a hub name.",
-            source=source,
-            error=cause,
-        ) from None
-
-
-def quantized_error(source: str, evidence: str) -> StokerError:
-    return StokerError(
-        "{source} is quantised ({evidence}), and Stoker reads only unquantised weights. Give the "
-        "model that it was made from; --lora.quantize nf4 trains that in 4 bits.",
-        source=source,
-        evidence=evidence,
-    )
-
-
-def read_hf_config(source: str) -> Any:
-    """Returns Transformers' config object for a folder or a hub name."""
-    local = hub.local_files_only(source)
-    from transformers import AutoConfig, PreTrainedConfig
-
-    with reading_model(source):
-        raw_config = PreTrainedConfig.get_config_dict(source, local_files_only=local)[0]
-    # Checked before `AutoConfig`, which would ask to run the code of a model it does not know.
-    model_type = raw_config.get("model_type")
-    if raw_config and model_type not in (*IMPORTABLE, *_MODEL_TYPE_ALIASES):
-        raise StokerError(
-            "{source} is a {model_type} model, and Stoker trains {families}. {advice}",
-            source=source,
-            model_type=model_type,
-            families=", ".join(ARCHES.values()),
-            advice=WORKS_WITH_ANY_MODEL,
-        )
-    for part in raw_config, raw_config.get("text_config") or {}:
-        if part.get("quantization_config"):
-            raise quantized_error(source, Message("its config.json has a quantization_config"))
-    with reading_model(source):
-        return AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=local)
-
-
-def read_hf_settings(source: str) -> ModelSettings:
-    config = read_hf_config(source)
-    if config.get_text_config() is not config:
-        console.note(
-            tr(
-                "Only the language model of {source} is read, and not its vision tower.",
-                source=source,
-            )
-        )
-    return from_hf_config(config, source)
+class NotNative(StokerError):
+    """Our decoder cannot hold the model exactly. Transformers' own class can."""
 
 
 def from_hf_config(hf_config: Any, source: str) -> ModelSettings:
     """Takes Transformers' config object, which has already resolved defaults and old key names."""
+    if hf_config.model_type not in (*IMPORTABLE, *_MODEL_TYPE_ALIASES):
+        raise NotNative(
+            Message(
+                "{source} is a {model_type} model, and Stoker's own decoder holds {families}. "
+                "Leave out --model.backend.",
+                source=source,
+                model_type=hf_config.model_type,
+                families=", ".join(ARCHES.values()),
+            )
+        )
     text_config = hf_config.get_text_config()
     config = text_config.to_dict() | {"tie_word_embeddings": bool(hf_config.tie_word_embeddings)}
     model_type = _MODEL_TYPE_ALIASES.get(text_config.model_type, text_config.model_type)
@@ -193,11 +136,13 @@ def from_hf_config(hf_config: Any, source: str) -> ModelSettings:
     unsupported += _rope_options_not_understood(rope)
     if unsupported:
         options = ", ".join(f"{key}={str(config[key])[:80]}" for key in unsupported)
-        raise StokerError(
-            "{source} has {options}, which Stoker cannot reproduce. {advice}",
-            source=source,
-            options=options,
-            advice=WORKS_WITH_ANY_MODEL,
+        raise NotNative(
+            Message(
+                "{source} has {options}, which Stoker's own decoder cannot reproduce. Leave out "
+                "--model.backend.",
+                source=source,
+                options=options,
+            )
         )
 
     values["activation"] = family.activations[values["activation"]]

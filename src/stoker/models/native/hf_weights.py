@@ -7,47 +7,30 @@ embedding and its LM head.
 
 import functools
 import re
-import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-import safetensors
 import torch
 from torch import Tensor
 
-from stoker import files, hub
 from stoker.config.settings import ModelSettings
 from stoker.errors import StokerError
 from stoker.i18n import Message
-from stoker.models.native.decoder import Decoder, base_parameters, meta_decoder
+from stoker.models.hf_files import LazyTensor, Tensors, list_briefly, quantized_error
+from stoker.models.lora import base_parameters
+from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.families import FAMILIES
 from stoker.models.native.families.family import Family
-from stoker.models.native.hf_config import quantized_error, reading_model
-from stoker.models.native.weights import Weights
-
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-MODELOPT_CONFIG = "hf_quant_config.json"
+from stoker.models.weights import Weights
 
 # Older versions of Transformers saved these buffers, and today's compute them from the config.
 _RECOMPUTED = re.compile(r"\.(rotary_emb\w*\.inv_freq|attn\.(masked_)?bias)$")
-# A vision tower's tensors are dropped, and `read_hf_settings` tells the user so.
+# Our decoder has no vision tower. An export takes its tensors from the base model again.
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 _QUANTIZED = re.compile(r"(weight|input)_scale|\.(qweight|weight_packed|absmax|SCB)$")
 _FUSED_EXPERTS = re.compile(r".*\.(\d+)\.mlp\.experts\.(gate_up|down)_proj")
-
-
-class LazyTensor(NamedTuple):
-    """What a file's header says of a tensor."""
-
-    shape: tuple[int, ...]
-    is_float: bool
-    read: Callable[[], Tensor]
-
-
-Tensors = Mapping[str, LazyTensor]
 
 
 class StoredTensor(NamedTuple):
@@ -90,59 +73,6 @@ def hf_tensors(model: Decoder, family: Family) -> Weights:
             yield from ((name.format(n), matrix.clone()) for n, matrix in enumerate(joined))
         else:
             yield name, (joined.T if transposed else joined).contiguous()
-
-
-def open_weights(path: str) -> Tensors:
-    """Opens a weights file lazily. Nothing that a pickle names is executed."""
-    if path.endswith(".bin"):
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return in_memory(tensors)
-    file = safetensors.safe_open(path, "pt")
-    headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-    return {
-        name: LazyTensor(
-            tuple(header.get_shape()),
-            header.get_dtype().startswith(("F", "BF")),
-            functools.partial(file.get_tensor, name),
-        )
-        for name, header in headers.items()
-    }
-
-
-def in_memory(tensors: Mapping[str, Tensor]) -> Tensors:
-    return {
-        name: LazyTensor(tuple(tensor.shape), tensor.is_floating_point(), tensor.detach)
-        for name, tensor in tensors.items()
-    }
-
-
-def open_hf_tensors(source: str) -> Tensors:
-    """Opens all weights files of a folder or a hub name."""
-    with reading_model(source):
-        if hub.file_of(source, MODELOPT_CONFIG):
-            raise quantized_error(source, MODELOPT_CONFIG)
-        if not (paths := weight_files(source)):
-            raise FileNotFoundError(
-                Message("it has neither model.safetensors nor pytorch_model.bin")
-            )
-        return {name: tensor for path in paths for name, tensor in open_weights(path).items()}
-
-
-def weight_files(source: str) -> list[str]:
-    """Returns the files that Transformers would choose, even in a folder with several saves."""
-    config = hub.file_of(source, "config.json")
-    configured = config and files.read_json(Path(config)).get("transformers_weights")
-    defaults = [name + suffix for name in WEIGHT_FILES for suffix in ("", ".index.json")]
-    names = [Path(configured).name] if configured else defaults
-    if not (path := next(filter(None, (hub.file_of(source, name) for name in names)), None)):
-        return []
-    if not path.endswith(".index.json"):
-        return [path]
-    names = sorted(set(files.read_json(Path(path))["weight_map"].values()))
-    paths = [hub.file_of(source, name) for name in names]
-    if None in paths:
-        raise FileNotFoundError(Message("{file} is missing", file=names[paths.index(None)]))
-    return list(filter(None, paths))
 
 
 class HfCheckpoint:
@@ -213,13 +143,6 @@ class HfCheckpoint:
                 )
 
 
-def list_briefly(names: Collection[str]) -> str:
-    first = ", ".join(sorted(names)[:3])
-    if len(names) <= 3:
-        return first
-    return Message("{names} and {count:,} more", names=first, count=len(names) - 3)
-
-
 def _names_in_file(stored: StoredTensor) -> list[str]:
     if "{}" in stored.name:
         return [stored.name.format(expert) for expert in range(stored.shape[0])]
@@ -277,4 +200,7 @@ def _with_separate_experts(
         module = family.module_name(f"blocks.{fused[1]}.mlp.experts.{matrix}")
         for expert in range(experts):
             reader = functools.partial(read, expert, index * rows)
-            yield f"{module.format(expert)}.weight", LazyTensor((rows, columns), True, reader)
+            yield (
+                f"{module.format(expert)}.weight",
+                LazyTensor((rows, columns), tensor.dtype, reader),
+            )

@@ -1,12 +1,13 @@
 """Named model sizes, and filling in the model settings that the user left out."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
 from stoker.config.settings import ModelSettings, fill
 from stoker.errors import StokerError
 from stoker.models.native.families import FAMILIES
-from stoker.models.size import parameter_count
+from stoker.models.native.size import parameter_count
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"layers": 4, "width": 128, "vocab_size": 8192, "context": 256},
@@ -61,7 +62,9 @@ def preset_of(model: ModelSettings) -> dict[str, Any]:
 def complete_model(model: ModelSettings) -> ModelSettings:
     """Fills what is unset from the preset, then the family, then the width; and checks it all."""
     if model.transformers_config:  # Transformers' class has defaults and checks of its own.
-        return fill(model, attention_dropout=model.dropout)
+        config = json.loads(model.transformers_config)
+        vocab_size = (config.get("text_config") or config).get("vocab_size")
+        return fill(model, attention_dropout=model.dropout, vocab_size=vocab_size)
     model = fill(model, backend="native", preset="tiny", **preset_of(model))
     model = fill(model, arch="qwen3")
     if model.arch not in FAMILIES:

@@ -1,0 +1,58 @@
+"""The KV cache, and the positions and mask of a left-padded batch that is being decoded."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Cache(Protocol):
+    """What the generation loop needs of whatever a model keeps between tokens."""
+
+    @property
+    def length(self) -> int:
+        """The tokens so far in each row, padding included."""
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Selects rows of the batch, which may repeat."""
+
+
+class KVCache:
+    """Holds one layer's keys and values during one call to `generate`."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._buffers: list[Tensor] = []  # keys and values: [batch, kv_heads, capacity, head_size]
+
+    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Appends, and returns all keys and values so far: [batch, time, kv_heads, head_size]."""
+        start, end = self.length, self.length + key.size(1)
+        key, value = key.transpose(1, 2), value.transpose(1, 2)  # Each head is stored contiguously.
+        if not self._buffers or end > self._buffers[0].size(2):
+            # Doubling the capacity keeps the total copying linear in the length.
+            self._buffers = [F.pad(old, (0, 0, 0, end)) for old in self._buffers or (key, value)]
+        if self._buffers[0].dtype != key.dtype:  # The model overflowed fp16 and moved to fp32.
+            self._buffers = [buffer.to(key.dtype) for buffer in self._buffers]
+        keys, values = self._buffers
+        keys[:, :, start:end], values[:, :, start:end] = key, value
+        self.length = end
+        return keys[:, :, :end].transpose(1, 2), values[:, :, :end].transpose(1, 2)
+
+    def crop(self, tokens: int) -> None:
+        self.length -= tokens
+
+    def keep_rows(self, rows: Tensor) -> None:
+        self._buffers = [buffer[rows] for buffer in self._buffers]
+
+
+def left_padded(padding: Tensor, cached: int, new: int) -> tuple[Tensor, Tensor]:
+    """The new tokens' positions, [batch, new], and the keys they see, [batch, 1, new, all tokens].
+
+    `padding` is [batch]: how many of each row's first tokens are padding.
+    """
+    keys = torch.arange(cached + new, device=padding.device)
+    queries, padding = keys[cached:], padding[:, None]
+    mask = (keys <= queries[:, None]) & (keys >= padding[..., None])
+    mask |= keys == queries[:, None]  # Padding attends to itself: a fully masked row is NaN.
+    return (queries - padding).clamp(min=0), mask[:, None]

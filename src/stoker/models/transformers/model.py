@@ -1,0 +1,363 @@
+"""`TransformersLM`: any of Transformers' causal language models, as a `CausalLM`.
+
+It computes as the Trainer does, under autocast. `probe.py` decides which speed-ups it takes.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stoker import torch_compat
+from stoker.config.settings import ModelSettings
+from stoker.data.batches import MicroBatch
+from stoker.device import Fp16Overflow
+from stoker.i18n import Message
+from stoker.kernels.attention import Documents, Mask
+from stoker.kernels.cross_entropy import linear_cross_entropy
+from stoker.kernels.switch import is_fast
+from stoker.models.balancing import LoadBalancing, RouterLoad
+from stoker.models.causal_lm import AuxiliaryLoss, CausalLM, ParameterRole
+from stoker.models.kv_cache import Cache, KVCache, left_padded
+from stoker.models.lora import PROJECTION_NAMES, is_adapter, with_trained_rows
+from stoker.models.transformers import structure
+from stoker.models.transformers.attention import IMPLEMENTATION, Sequences, attending_within
+from stoker.models.transformers.cache import OwnCache, cache_argument
+from stoker.models.transformers.config import (
+    build_network,
+    meta_network,
+    quietly,
+    text_config,
+    to_transformers_config,
+)
+from stoker.models.transformers.padding import run_padded
+from stoker.models.transformers.probe import Probe, SpeedUps
+from stoker.models.weights import load_weights
+from stoker.runs.checkpoints import named_weights
+
+BIAS_COLUMNS = 8  # A head's bias joins its matrix as this many columns, to keep the rows aligned.
+
+
+class TransformersLM(CausalLM):
+    """It is built with its parameters on the meta device."""
+
+    needs_probe = True
+    network: Any  # Transformers' model
+
+    def __init__(self, settings: ModelSettings, dtype: torch.dtype = torch.float32) -> None:
+        config = to_transformers_config(settings)
+        base_dtype, network = config.dtype or torch.float32, meta_network(config)
+        super().__init__(settings.vocab_size, settings.context, settings.layers)
+        # Sharing its children, and not holding it as one, keeps Transformers' parameter names.
+        vars(self).update(
+            network=network,
+            _modules=network._modules,
+            _parameters=network._parameters,
+            _buffers=network._buffers,
+            _non_persistent_buffers_set=network._non_persistent_buffers_set,
+        )
+        self.settings, self.has_learned_positions = settings, settings.has_learned_positions
+        self.class_name, self.text_config = type(network).__name__, text_config(network.config)
+        self.dtype = dtype  # of the computation
+        self.speed_ups = SpeedUps()
+        self._own_attention = self.text_config._attn_implementation
+        self._arguments = inspect.signature(network.forward).parameters
+        self._router_loads: list[RouterLoad] = []
+
+        names = {module: name for name, module in self.named_modules()}
+        self.embedding_name = f"{names[network.get_input_embeddings()]}.weight"
+        self.head_name = f"{names[network.get_output_embeddings()]}.weight"
+        towers = structure.non_text_parameters(network)
+        for parameter in towers:
+            parameter.requires_grad_(False).data = parameter.data.to(base_dtype)
+        self._uses = structure.uses_of_tied_weights(network)
+        self._tower_names = {name for name, p in self.named_parameters() if p in towers}
+        self.has_tower = bool(towers)
+        self._blocks = structure.find_blocks(network, towers)
+        structure.use_our_linear_layers(self._blocks)
+        if not settings.init_from:  # With a new tokenizer, the padding id may be a real token's.
+            self.embedding.padding_idx = None
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            self.rope_switch_length = rope["original_max_position_embeddings"] + 1
+        # Llama 4 scales queries by their place in the row from 8,192 on, where no probe reaches.
+        self.may_pack = not getattr(self.text_config, "attn_temperature_tuning", False)
+
+    # Its parts
+
+    @property
+    def embedding(self) -> Any:
+        return self.get_submodule(self.embedding_name.removesuffix(".weight"))
+
+    @property
+    def head(self) -> Any:
+        return self.get_submodule(self.head_name.removesuffix(".weight"))
+
+    def all_blocks(self) -> Sequence[nn.Module]:
+        return self._blocks
+
+    def is_in_tower(self, name: str) -> bool:
+        return name in self._tower_names
+
+    def expert_stacks(self, block: nn.Module) -> list[Tensor]:
+        experts = self.settings.experts
+        pairs = ((m, p) for m in block.modules() for p in m.parameters(recurse=False))
+        return [p for module, p in pairs if structure.is_stack_of_experts(module, p, experts)]
+
+    def parameter_role(self, name: str) -> ParameterRole:
+        module_name, _, kind = name.rpartition(".")
+        module, parameter = self.get_submodule(module_name), self.get_parameter(name)
+        if parameter is self.head.weight or (module is self.head and kind == "lora_rows"):
+            return "head"
+        if isinstance(module, nn.Embedding) and parameter.ndim == 2:
+            return "head" if self.settings.tied and module is self.embedding else "embedding"
+        is_matrix = parameter.ndim == 2 and kind == "weight" and min(parameter.shape) > 1
+        is_stack = structure.is_stack_of_experts(module, parameter, self.settings.experts)
+        # The rest, such as a convolution's kernel or a table of decay rates, is no linear map.
+        return "matrix" if is_matrix or is_stack else "vector"
+
+    def tie_weights(self) -> None:
+        for (first_module, first_name), *others in self._uses:
+            for module, name in others:
+                setattr(module, name, getattr(first_module, first_name))
+
+    def storage_dtype(self, name: str, preferred: torch.dtype) -> torch.dtype:
+        if self.is_in_tower(name):  # It is only kept for the export, which must not change it.
+            return self.get_parameter(name).dtype
+        return torch.float32 if self.needs_fp32(name) else preferred
+
+    def needs_fp32(self, name: str) -> bool:
+        parts = self.network._keep_in_fp32_modules_strict or ()
+        return any(f".{part}." in f".{name}." for part in parts)
+
+    def lora_layers(self) -> dict[nn.Module, set[str]]:
+        """Every linear layer in the blocks but a MoE's router. Stacks of experts stay frozen."""
+        ours = {theirs: name for name, theirs in PROJECTION_NAMES.items()}
+        in_blocks = {module for block in self._blocks for module in block.modules()}
+        layers = {}
+        for name, module in self.named_modules():
+            if module not in in_blocks or not structure.is_linear(module) or is_adapter(name):
+                continue
+            last_name = name.rpartition(".")[2]
+            outputs = getattr(module, "out_features", None)
+            is_router = last_name in ("gate", "router") or "router" in name.split(".")
+            if not (
+                self.settings.experts and is_router and (outputs or 0) >= self.settings.experts
+            ):
+                layers[module] = {name, ours.get(last_name, name)}
+        return layers
+
+    def init_weights(self, seed: int, unit_variance_embedding: bool = False) -> None:
+        """Uses the class's own initialisation, which needs the whole model in host memory."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            network = build_network(to_transformers_config(self.settings))
+        load_weights(self, iter(named_weights(network).items()))
+
+    def train(self, mode: bool = True) -> Self:
+        self.network.training = mode
+        return super().train(mode)
+
+    def compile_blocks(self, cuda_graphs: bool) -> None:
+        """They run compiled only if the model can be packed: padded batches have many shapes."""
+        torch.compiler.reset()
+        self.is_compiled = True
+
+        def forward(eager: Any, compiled: Any, *inputs: Any, **options: Any) -> Any:
+            before = torch_compat.graphs_compiled()
+            output = (compiled if self.is_compiled else eager)(*inputs, **options)
+            self.compiled_graphs += torch_compat.graphs_compiled() - before
+            return output
+
+        for block in self._blocks:
+            compiled = torch.compile(block.forward, mode="reduce-overhead" if cuda_graphs else None)
+            block.forward = functools.partial(forward, block.forward, compiled)
+
+    def probe(self, try_all: bool = True) -> Message:
+        dtype, was_training = self.dtype, self.training
+        # Where the weights allow it, the probe computes in fp32, which shows far smaller faults.
+        dtypes = {p.dtype for name, p in self.named_parameters() if not self.is_in_tower(name)}
+        if dtypes == {torch.float32} and not self.ranks_in_lockstep:
+            self.dtype = torch.float32
+        try:
+            with quietly():
+                found = Probe(self.eval()).run(try_all)
+        finally:
+            self.train(was_training).dtype = dtype
+        if found is None and dtype == torch.float16:
+            raise Fp16Overflow
+        self.speed_ups, self.needs_probe = found or SpeedUps(), False
+        description = self.speed_ups.describe(self.class_name, self.is_compiled)
+        self.is_compiled &= self.speed_ups.packing
+        return description
+
+    # Running it
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        with (
+            torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
+            with_trained_rows(self.embedding, self.head),
+        ):
+            yield
+
+    def call_network(
+        self, tokens: Tensor, sequences: Sequences | None = None, **inputs: Any
+    ) -> Any:
+        """Transformers' forward pass, with our attention if `sequences` is given."""
+        # It stays set, since activation checkpointing runs the blocks again in the backward pass.
+        self.text_config._attn_implementation = {
+            "": self._own_attention if sequences is None else IMPLEMENTATION
+        }
+        inputs = {"use_cache": False, "return_dict": True} | inputs
+        if "token_type_ids" in self._arguments and self.has_tower:
+            inputs["token_type_ids"] = torch.zeros_like(tokens)  # All of them are text.
+        if sequences is None:
+            return self.network(input_ids=tokens, **inputs)
+        with attending_within(sequences):
+            # With no mask, Transformers would look for the documents itself, and wait for the GPU.
+            return self.network(input_ids=tokens, attention_mask=torch.ones_like(tokens), **inputs)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        documents: Documents | None = None,
+        head_fn: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Returns logits, [batch, time, vocab], or `head_fn` of what the LM head would be given."""
+        run = functools.partial(self._run, before_head=head_fn is not None)
+        with self.computing():
+            if documents is None:
+                outputs = run(tokens, None)
+            elif self.speed_ups.packing and is_fast("packing"):
+                sequences = Sequences(self._own_attention, documents)
+                outputs = run(tokens, documents.token_weights, sequences, position_ids=positions)
+            else:
+                pads = self.speed_ups.right_padding
+                outputs = run_padded(run, tokens, documents, pads, self.ranks_in_lockstep)
+            if head_fn is None:
+                return outputs
+            with torch.autocast(self.device.type, enabled=False):
+                return head_fn(outputs)
+
+    def _run(
+        self,
+        tokens: Tensor,
+        token_weights: Tensor | None,
+        sequences: Sequences | None = None,
+        *,
+        before_head: bool,
+        **inputs: Any,
+    ) -> Tensor:
+        hidden: list[Tensor] = []
+
+        def divert(head: nn.Module, head_inputs: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(head_inputs[0])
+            return head_inputs[0][:, :1].detach()  # The model must still get some logits.
+
+        if token_weights is not None:
+            inputs["output_router_logits"] = True
+        with (
+            self.head.register_forward_pre_hook(divert) if before_head else contextlib.nullcontext()
+        ):
+            output = self.call_network(tokens, sequences, **inputs)
+        result = hidden[0] if before_head else output.logits
+        for load, logits in zip(
+            self._router_loads, output.get("router_logits") or (), strict=False
+        ):
+            if token_weights is not None and logits.numel() == token_weights.numel() * len(
+                load.load
+            ):
+                probabilities = logits.float().view(token_weights.numel(), -1).softmax(-1)
+                chosen = probabilities.detach().topk(self.settings.active_experts or 1).indices
+                # It adds nothing, but leads the backward pass to the balancing loss's gradient.
+                balanced = load.with_balancing_loss(probabilities, chosen, token_weights.flatten())
+                result = result + (0 * balanced.sum()).to(result.dtype)
+        return result
+
+    def next_token_loss(
+        self, micro_batch: MicroBatch, per_token: bool = False, temperature: float = 1.0
+    ) -> Tensor:
+        if (transform := self.speed_ups.head) is None:
+            return super().next_token_loss(micro_batch, per_token, temperature)
+
+        def cross_entropy(hidden: Tensor) -> Tensor:
+            hidden, weight = micro_batch.at_targets(hidden), self.head.weight
+            if (bias := getattr(self.head, "bias", None)) is not None:
+                hidden = F.pad(hidden, (0, BIAS_COLUMNS), value=1.0)
+                weight = torch.cat([weight, F.pad(bias[:, None], (0, BIAS_COLUMNS - 1))], 1)
+            if (scale := transform.scale / temperature) != 1:
+                hidden = hidden * scale
+            softcap = transform.softcap and transform.softcap / temperature
+            return linear_cross_entropy(
+                hidden.to(self.dtype), weight, micro_batch.targets, per_token, softcap=softcap
+            )
+
+        return self(micro_batch.tokens, micro_batch.positions, micro_batch.documents, cross_entropy)
+
+    def auxiliary_loss(self, coefficient: float, metric_scale: float) -> AuxiliaryLoss:
+        """A class with no such loss of its own, as DeepSeek-V3, balances its experts otherwise."""
+        has_loss = any("aux_loss" in field for field in vars(self.text_config))
+        names = {module: name for name, module in self.named_modules()}
+        loads = {names[block]: RouterLoad() for block in self._blocks if self.expert_stacks(block)}
+        if not (has_loss and loads):
+            return AuxiliaryLoss()
+        self._router_loads = list(loads.values())
+        return LoadBalancing(
+            loads, len(loads), self.settings.experts or 0, self.device, coefficient, metric_scale
+        )
+
+    # Generation
+
+    @property
+    def decodes_with_padding(self) -> bool:  # type: ignore[override]
+        return self.speed_ups.left_padding
+
+    def new_caches(self) -> list[Cache]:
+        return [KVCache()] if self.speed_ups.cache == "static" else [OwnCache()]
+
+    def next_logits(
+        self, tokens: Tensor, caches: list[Any], positions: Tensor | None = None, mask: Mask = None
+    ) -> Tensor:
+        if positions is None:
+            positions, mask = left_padded(
+                tokens.new_zeros(len(tokens)), caches[0].length, tokens.size(1)
+            )
+        assert isinstance(mask, Tensor)
+        inputs: dict[str, Any] = (
+            {"logits_to_keep": 1} if "logits_to_keep" in self._arguments else {}
+        )
+        with self.computing():
+            if self.speed_ups.cache == "static":
+                sequences = Sequences(self._own_attention, None, _growing(caches), positions, mask)
+                return self.call_network(
+                    tokens, sequences, position_ids=positions, **inputs
+                ).logits[:, -1]
+            (cache,), name = caches, cache_argument(self.network)
+            all_tokens, is_real = cache.append(tokens), mask[:, 0, -1]
+            if self.speed_ups.cache == "own":
+                inputs |= {name: cache.contents, "use_cache": True}
+            else:
+                tokens, positions = all_tokens, (is_real.cumsum(1) - 1).clamp(min=0)
+            if self.speed_ups.left_padding:
+                inputs["attention_mask"] = is_real.long()
+                inputs |= {"position_ids": positions} if "position_ids" in self._arguments else {}
+            output = self.call_network(tokens, **inputs)
+        if self.speed_ups.cache == "own":
+            cache.contents = getattr(output, name)
+        return output.logits[:, -1]
+
+
+def _growing(caches: list[KVCache]) -> Iterator[KVCache]:
+    """Yields each cache, and adds more: only a forward pass shows how many layers attend."""
+    for index in itertools.count():
+        if index == len(caches):
+            caches.append(KVCache())
+        yield caches[index]

@@ -1,0 +1,73 @@
+"""A packed row as batches with padding on the right, for a model that cannot be packed.
+
+A causal model needs no mask for such padding, since no real token comes after it.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stoker.kernels.attention import Documents
+
+# A batch may have this much padding before another forward pass is the cheaper choice.
+FREE_PADDING_TOKENS = 128
+MAX_PADDING_SHARE = 0.2
+
+
+def group_by_length(lengths: Sequence[int], may_pad: bool) -> list[list[int]]:
+    """Returns batches of indices into `lengths`, each with its longest document first."""
+    groups: list[list[int]] = []
+    padding = tokens = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        padding += lengths[groups[-1][0]] - lengths[index] if groups else 0
+        tokens += lengths[index]
+        limit = max(FREE_PADDING_TOKENS, MAX_PADDING_SHARE * tokens) if may_pad else 0
+        if not groups or padding > limit:
+            groups.append([])
+            padding, tokens = 0, lengths[index]
+        groups[-1].append(index)
+    return groups
+
+
+def run_padded(
+    run: Callable[[Tensor, Tensor | None], Tensor],
+    tokens: Tensor,
+    documents: Documents,
+    may_pad: bool,
+    in_lockstep: bool,
+) -> Tensor:
+    """Returns [1, time, n] for the packed `tokens`, [1, time].
+
+    `run` takes tokens and their weights in a MoE's balancing loss, both [batch, time], and returns
+    [batch, time, n]. With `in_lockstep`, all ranks call it equally often, as FSDP needs.
+    """
+    device, row, weights = tokens.device, tokens[0], documents.token_weights
+    if documents.shared_prefixes is not None:  # Each answer gets its own copy of the prompt.
+        expand, _ = documents.shared_prefixes
+        row, weights = row[expand], None if weights is None else weights[expand]
+    lengths = documents.lengths(len(row))
+    ends = torch.tensor(lengths).cumsum(0)
+    groups, outputs, places = group_by_length(lengths, may_pad), [], []
+    for group in groups:
+        group_ends = ends[group, None]
+        index = group_ends - torch.tensor(lengths)[group, None] + torch.arange(lengths[group[0]])
+        is_real = index < group_ends  # [documents, longest]. The padding repeats the last token.
+        places.append(index[is_real])
+        real = is_real.flatten().nonzero()[:, 0].to(device, non_blocking=True)
+        index = index.minimum(group_ends - 1).to(device, non_blocking=True)
+        group_weights = (
+            None if weights is None else weights[index] * is_real.to(device, non_blocking=True)
+        )
+        outputs.append(run(row[index], group_weights).flatten(0, 1).index_select(0, real))
+    order = torch.cat(places).argsort().to(device, non_blocking=True)
+    if documents.shared_prefixes is not None:
+        order = order[documents.shared_prefixes[1]]
+    result = torch.cat(outputs).index_select(0, order)[None]
+    if in_lockstep:
+        most = torch.tensor(len(groups), device=device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        for _ in range(int(most) - len(groups)):  # Adding it makes the backward pass run too.
+            result = result + 0 * run(tokens[:, :2], None).sum()
+    return result

@@ -1,0 +1,224 @@
+"""Trying each speed-up on a few tokens, and keeping those that give the model's own numbers.
+
+The reference is Transformers' plain forward pass on one unpadded sequence. A speed-up that raises
+or disagrees is left out, so a model that appears tomorrow is at worst slower.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stoker.errors import StokerError
+from stoker.i18n import Message
+from stoker.kernels.attention import Documents
+from stoker.kernels.switch import reference_kernels
+from stoker.models.kv_cache import left_padded
+from stoker.models.transformers.config import first_line
+
+if TYPE_CHECKING:
+    from stoker.models.transformers.model import TransformersLM
+
+LONG, SHORT, SHARED = 11, 7, 3  # tokens in the two test sequences, and in their common start
+# The relative error of the logits that rounding explains. In 16 bits it is the mean over the
+# tokens, since rounding may send one token to another expert.
+FP32_TOLERANCE, TOLERANCE_16_BITS = 5e-4, 0.1
+
+
+class HeadTransform(NamedTuple):
+    """What the model does to its LM head's output: Granite scales it, and Gemma 2 caps it."""
+
+    scale: float
+    softcap: float | None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits.float() * self.scale
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
+
+
+@dataclass(frozen=True)
+class SpeedUps:
+    """The defaults are the plainest way to run any model."""
+
+    right_padding: bool = False  # Training may batch documents of unequal length.
+    packing: bool = False  # One row holds all documents, and answers share their prompt.
+    head: HeadTransform | None = None  # If it is known, the loss can be taken in chunks.
+    cache: Literal["static", "own", "none"] = "none"  # ours, the model's, or recomputing all
+    left_padding: bool = False  # Decoding may batch prompts of unequal length.
+
+    def describe(self, class_name: str, compiled: bool) -> Message:
+        is_taken = {
+            Message("packing"): self.packing,
+            Message("shared prompts"): self.packing,
+            Message("the chunked loss"): self.head is not None,
+            Message("a static cache"): self.cache == "static",
+        }
+        if compiled:
+            is_taken[Message("compiling")] = self.packing
+        if self.cache != "static":
+            is_taken[Message("its own cache")] = self.cache == "own"
+        taken, left = ([name for name in is_taken if is_taken[name] is b] for b in (True, False))
+        line = Message("Transformers' {name}", name=class_name)
+        if taken:
+            line += Message(", with {speed_ups}", speed_ups=Message(", ").join(taken))
+        if left:
+            line += Message("; without {speed_ups}", speed_ups=Message(", ").join(left))
+        return line
+
+
+class Probe:
+    def __init__(self, model: "TransformersLM") -> None:
+        self.model = model
+        # The ids avoid both ends of the vocabulary, where special tokens are.
+        ids = torch.linspace(model.vocab_size // 8, model.vocab_size // 2, LONG + SHORT).long()
+        self.long = ids[:LONG].to(model.device)
+        self.short = torch.cat([self.long[:SHARED], ids[LONG + SHARED :].to(model.device)])
+        self.tolerance = FP32_TOLERANCE if model.dtype == torch.float32 else TOLERANCE_16_BITS
+
+    @torch.no_grad()
+    def run(self, try_all: bool) -> SpeedUps | None:
+        """Returns None if the logits are not finite. Without `try_all`, only padding is tried."""
+        try:
+            self.expected = [self._plain(ids) for ids in (self.long, self.short)]
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise StokerError(
+                "Transformers' {name} fails on a few tokens of plain text ({cause}).",
+                name=self.model.class_name,
+                cause=first_line(error),
+            ) from None
+        if not torch.cat(self.expected).isfinite().all():
+            return None
+        self._require_causal()
+        found = self._first_that_works(SpeedUps(), self._pads, {"right_padding": True})
+        if not try_all:
+            return found
+        if self.model.may_pack:
+            found = self._first_that_works(found, self._packs, {"packing": True})
+        found = self._first_that_works(found, self._chunks, {"head": self._fit_head()})
+        caches = ["static", "own", "none"] if found.packing else ["own", "none"]
+        ways = [{"cache": c, "left_padding": pads} for c in caches for pads in (True, False)]
+        return self._first_that_works(found, self._decodes, *ways[:-1])
+
+    def _first_that_works(
+        self, found: SpeedUps, test: Callable[[], bool], *changes: dict[str, Any]
+    ) -> SpeedUps:
+        for change in changes:
+            self.model.speed_ups = replace(found, **change)
+            try:
+                if test():
+                    return self.model.speed_ups
+            except Exception as error:  # Using a model in a new way may fail in any way.
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+        return found
+
+    def _plain(self, ids: Tensor) -> Tensor:
+        with self.model.computing():
+            return self.model.call_network(ids[None]).logits[0].float()
+
+    def _agree(self, logits: Tensor, expected: Tensor) -> bool:
+        """Both are [tokens, vocab]. A token that the model forbids has a huge negative logit."""
+        is_usable = expected > -1e4
+        logits, expected = logits.float().where(is_usable, 0), expected.where(is_usable, 0)
+        spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+        errors = (logits - expected).norm(dim=-1) / spread.clamp(min=1e-6)
+        error = errors.max() if self.tolerance == FP32_TOLERANCE else errors.mean()
+        return bool(error <= self.tolerance)
+
+    def _require_causal(self) -> None:
+        other_ending = torch.cat([self.long[:SHARED], self.long[SHARED:] + 1])
+        if not self._agree(self._plain(other_ending)[:SHARED], self.expected[0][:SHARED]):
+            raise StokerError(
+                "In Transformers' {name}, a token's output depends on the tokens after it, so it "
+                "would learn to copy them and not to predict them. If the model is an encoder, "
+                "such as BERT, set is_decoder in its config.json.",
+                name=self.model.class_name,
+            )
+
+    def _both_in_one_row(self, shared: int, head_fn: Any = None) -> Tensor:
+        """The outputs of the long and then the short sequence, which share `shared` tokens."""
+        device = self.model.device
+        stored = torch.tensor([*range(LONG), *range(LONG + shared, LONG + SHORT)], device=device)
+        expand = torch.tensor(
+            [*range(LONG), *range(shared), *range(LONG, len(stored))], device=device
+        )
+        documents = Documents.of_lengths([LONG, SHORT])
+        documents = documents._replace(shared_prefixes=(expand, stored) if shared else None)
+        tokens = torch.cat([self.long, self.short])[stored]
+        positions = torch.tensor([*range(LONG), *range(SHORT)], device=device)[stored]
+        outputs = self.model.forward(tokens[None], positions[None], documents.to(device), head_fn)
+        return outputs[0, expand]
+
+    def _pads(self) -> bool:
+        return self._agree(self._both_in_one_row(0), torch.cat(self.expected))
+
+    def _packs(self) -> bool:
+        """A leak may be smaller than rounding before training, so it is sought with a NaN too."""
+        if not self._agree(self._both_in_one_row(SHARED), torch.cat(self.expected)):
+            return False
+
+        def poison_first_sequence(module: object, inputs: object, embedded: Tensor) -> None:
+            embedded[:, :LONG] = torch.nan
+
+        with (
+            self.model.embedding.register_forward_hook(poison_first_sequence),
+            reference_kernels("attention"),  # A fast one may multiply hidden keys by zero.
+        ):
+            return self._agree(self._both_in_one_row(0)[LONG:], self.expected[1])
+
+    def _fit_head(self) -> HeadTransform | None:
+        """Replaces the head's output by known values, and reads what the model makes of them."""
+        tiny, huge = 2.0**-10, 2.0**20
+        ramp = torch.linspace(-60, 60, len(self.model.head.weight), device=self.model.device)
+        ramp[0], ramp[1] = tiny, huge
+        with self.model.head.register_forward_hook(
+            lambda module, inputs, logits: ramp.expand_as(logits).clone()
+        ):
+            try:
+                result = self._plain(self.short)[0]
+            except RuntimeError:
+                return None
+        scale, largest = (float(f"{value:.6g}") for value in (result[0] / tiny, result[1]))
+        head = HeadTransform(scale, largest if largest < scale * huge / 2 else None)
+        is_same = result.shape == ramp.shape and head(ramp).allclose(result, 1e-5, 1e-4)
+        return head if is_same else None
+
+    def _chunks(self) -> bool:
+        """The chunked loss computes the logits from the head's input and weights."""
+        transform, head = self.model.speed_ups.head, self.model.head
+        if transform is None:
+            return False
+
+        def logits_of(hidden: Tensor) -> Tensor:
+            bias = getattr(head, "bias", None)
+            logits = hidden.to(head.weight.dtype) @ head.weight.T
+            return transform(logits if bias is None else logits + bias)
+
+        return self._agree(self._both_in_one_row(0, logits_of), torch.cat(self.expected))
+
+    def _decodes(self) -> bool:
+        """Reads two prompts, then swaps and copies the rows, and decodes two more tokens."""
+        model, steps = self.model, 2
+        pads = model.speed_ups.left_padding
+        lengths = [LONG - steps if pads else SHORT - steps, SHORT - steps]
+        padding = torch.tensor([0, lengths[0] - lengths[1]], device=model.device)
+        sequences = [self.long, torch.cat([self.short.new_zeros(int(padding[1])), self.short])]
+        caches, rows, start = model.new_caches(), [0, 1], 0
+        for step in range(steps + 1):
+            end = lengths[0] + step
+            tokens = torch.stack([sequences[row][start:end] for row in rows])
+            layout = left_padded(padding[rows], start, end - start) if pads else ()
+            logits = type(model).next_logits(model, tokens, caches, *layout)
+            expected = [self.expected[row][lengths[row] + step - 1] for row in rows]
+            if not self._agree(logits, torch.stack(expected)):
+                return False
+            if step == 0:
+                rows = [1, 0, 1]
+                for cache in caches:
+                    cache.keep_rows(torch.tensor(rows, device=model.device))
+            start = end
+        return True
