@@ -86,7 +86,7 @@ def test_modelopts_config_file_marks_a_quantised_model(llama):
 def test_a_field_that_changes_the_model_is_refused(llama, fields, cause):
     edit_json(llama / "config.json", **fields)
     with pytest.raises(StokerError, match=cause):
-        open_model(str(llama))
+        open_model(str(llama), backend="native")
 
 
 def test_fields_that_transformers_ignores_are_ignored(llama):
@@ -100,7 +100,8 @@ def test_a_field_that_a_later_transformers_defines_must_have_its_default(llama, 
     assert open_model(str(llama)).settings.layers == 4
     edit_json(llama / "config.json", logit_gain=2)
     with pytest.raises(StokerError, match="logit_gain=2"):
-        open_model(str(llama))
+        open_model(str(llama), backend="native")
+    assert open_model(str(llama)).settings.backend == "transformers"
 
 
 @pytest.mark.parametrize(

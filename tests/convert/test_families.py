@@ -114,16 +114,15 @@ def test_the_text_model_of_a_gemma_that_sees(tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "chatglm", "auto_map": {"AutoConfig": "own.Config"}}, "a chatglm model"),
+        ({"model_type": "chatglm", "auto_map": {"AutoConfig": "own.Config"}}, "is never run"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
     ],
 )
 def test_another_model_is_refused_before_the_data_is_read(stoker, run, tmp_path, config, cause):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    printed = stoker(*tune_words(tmp_path, tmp_path / "absent.jsonl", run), status=2).err
-    assert cause in printed
-    assert "stoker doctor" in printed
+    words = tune_words(tmp_path, tmp_path / "absent.jsonl", run)
+    assert cause in stoker(*words, "--model.backend", "native", status=2).err
 
 
 @pytest.mark.parametrize("sharded", [False, True])

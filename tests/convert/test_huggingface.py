@@ -71,7 +71,8 @@ def test_a_rope_option_that_we_cannot_reproduce_is_refused_by_name(tmp_path):
         tmp_path, "llama", {"rope_type": "yarn", "attention_factor": 2.0} | STRETCH
     )
     with pytest.raises(StokerError, match="attention_factor=2"):
-        open_model(str(tmp_path))
+        open_model(str(tmp_path), backend="native")
+    assert open_model(str(tmp_path)).settings.backend == "transformers"
 
 
 def made_by_transformers(folder, family, rope):

@@ -14,7 +14,6 @@ from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
 from stoker.kernels.attention import Documents
 from stoker.models.loading import open_model
-from stoker.models.native.experts import LoadBalancing
 from stoker.models.native.presets import complete_model
 from stoker.models.size import active_parameter_count, parameter_count
 from stoker.optim.muon import Muon
@@ -47,7 +46,7 @@ def test_at_a_steady_load_the_balancing_loss_is_transformers(decoder):
     micro_batch = MicroBatch(
         tokens[:, :-1], tokens[0, 1:], None, torch.arange(32)[None], Documents(32)
     )
-    balancing = LoadBalancing(model, model.settings, weight=0.5)
+    balancing = model.auxiliary_loss(0.5, 1)
     for _ in range(2):  # The first pass finds the load.
         model.zero_grad()
         (weighed,) = balancing.start_step([micro_batch], scale=1 / 32)
@@ -71,12 +70,12 @@ def test_at_a_steady_load_the_balancing_loss_is_transformers(decoder):
 def test_a_step_that_is_not_finite_leaves_the_load_as_it_was(decoder):
     model, tokens = decoder(experts=4), torch.randint(97, (1, 9))
     micro_batch = MicroBatch(tokens, tokens[0], None, torch.arange(9)[None], Documents(9))
-    balancing, loads = LoadBalancing(model, model.settings, weight=0.5), []
+    balancing, loads = model.auxiliary_loss(0.5, 1), []
     for factor in (1, math.nan):
         model.embedding.weight.data *= factor
         model.next_token_loss(*balancing.start_step([micro_batch], scale=1)).backward()
         balancing.end_step()
-        loads.append(model.blocks[0].mlp.load.tolist())
+        loads.append(model.blocks[0].mlp.router_load.load.tolist())
     assert loads[0] == loads[1]
     assert sum(loads[0]) == pytest.approx(1)
 

@@ -79,7 +79,7 @@ def from_transformers_config(config: Any, source: str) -> ModelSettings:
             model_type=config.model_type,
         )
     config.architectures = [model_class(config).__name__]
-    values = json.loads(config.to_json_string(use_diff=False))
+    values = config.to_dict()
     for part in values, *(value for value in values.values() if isinstance(value, dict)):
         for field in "_name_or_path", "quantization_config", "auto_map", "transformers_weights":
             part.pop(field, None)  # These describe the files that it came from.

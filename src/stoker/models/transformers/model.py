@@ -240,8 +240,7 @@ class TransformersLM(CausalLM):
                 sequences = Sequences(self._own_attention, documents)
                 outputs = run(tokens, documents.token_weights, sequences, position_ids=positions)
             else:
-                pads = self.speed_ups.right_padding
-                outputs = run_padded(run, tokens, documents, pads, self.ranks_in_lockstep)
+                outputs = run_padded(run, tokens, documents, self.ranks_in_lockstep)
             if head_fn is None:
                 return outputs
             with torch.autocast(self.device.type, enabled=False):

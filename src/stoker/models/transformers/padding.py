@@ -16,14 +16,14 @@ FREE_PADDING_TOKENS = 128
 MAX_PADDING_SHARE = 0.2
 
 
-def group_by_length(lengths: Sequence[int], may_pad: bool) -> list[list[int]]:
+def group_by_length(lengths: Sequence[int]) -> list[list[int]]:
     """Returns batches of indices into `lengths`, each with its longest document first."""
     groups: list[list[int]] = []
     padding = tokens = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         padding += lengths[groups[-1][0]] - lengths[index] if groups else 0
         tokens += lengths[index]
-        limit = max(FREE_PADDING_TOKENS, MAX_PADDING_SHARE * tokens) if may_pad else 0
+        limit = max(FREE_PADDING_TOKENS, MAX_PADDING_SHARE * tokens)
         if not groups or padding > limit:
             groups.append([])
             padding, tokens = 0, lengths[index]
@@ -35,7 +35,6 @@ def run_padded(
     run: Callable[[Tensor, Tensor | None], Tensor],
     tokens: Tensor,
     documents: Documents,
-    may_pad: bool,
     in_lockstep: bool,
 ) -> Tensor:
     """Returns [1, time, n] for the packed `tokens`, [1, time].
@@ -49,7 +48,7 @@ def run_padded(
         row, weights = row[expand], None if weights is None else weights[expand]
     lengths = documents.lengths(len(row))
     ends = torch.tensor(lengths).cumsum(0)
-    groups, outputs, places = group_by_length(lengths, may_pad), [], []
+    groups, outputs, places = group_by_length(lengths), [], []
     for group in groups:
         group_ends = ends[group, None]
         index = group_ends - torch.tensor(lengths)[group, None] + torch.arange(lengths[group[0]])

@@ -21,7 +21,7 @@ from stoker.models.transformers.config import first_line
 if TYPE_CHECKING:
     from stoker.models.transformers.model import TransformersLM
 
-LONG, SHORT, SHARED = 11, 7, 3  # tokens in the two test sequences, and in their common start
+LONG, SHORT, SHARED = 24, 15, 5  # tokens in the two test sequences, and in their common start
 # The relative error of the logits that rounding explains. In 16 bits it is the mean over the
 # tokens, since rounding may send one token to another expert.
 FP32_TOLERANCE, TOLERANCE_16_BITS = 5e-4, 0.1
@@ -42,7 +42,6 @@ class HeadTransform(NamedTuple):
 class SpeedUps:
     """The defaults are the plainest way to run any model."""
 
-    right_padding: bool = False  # Training may batch documents of unequal length.
     packing: bool = False  # One row holds all documents, and answers share their prompt.
     head: HeadTransform | None = None  # If it is known, the loss can be taken in chunks.
     cache: Literal["static", "own", "none"] = "none"  # ours, the model's, or recomputing all
@@ -71,15 +70,18 @@ class SpeedUps:
 class Probe:
     def __init__(self, model: "TransformersLM") -> None:
         self.model = model
-        # The ids avoid both ends of the vocabulary, where special tokens are.
-        ids = torch.linspace(model.vocab_size // 8, model.vocab_size // 2, LONG + SHORT).long()
+        # The ids avoid both ends of the vocabulary, where special tokens are, and some recur.
+        words = torch.linspace(model.vocab_size // 8, model.vocab_size // 2, SHORT).long()
+        ids = words[
+            torch.randint(SHORT, [LONG + SHORT], generator=torch.Generator().manual_seed(0))
+        ]
         self.long = ids[:LONG].to(model.device)
         self.short = torch.cat([self.long[:SHARED], ids[LONG + SHARED :].to(model.device)])
         self.tolerance = FP32_TOLERANCE if model.dtype == torch.float32 else TOLERANCE_16_BITS
 
     @torch.no_grad()
     def run(self, try_all: bool) -> SpeedUps | None:
-        """Returns None if the logits are not finite. Without `try_all`, only padding is tried."""
+        """Returns None if the logits are not finite. Without `try_all`, no speed-up is tried."""
         try:
             self.expected = [self._plain(ids) for ids in (self.long, self.short)]
         except Exception as error:
@@ -93,7 +95,7 @@ class Probe:
         if not torch.cat(self.expected).isfinite().all():
             return None
         self._require_causal()
-        found = self._first_that_works(SpeedUps(), self._pads, {"right_padding": True})
+        found = SpeedUps()
         if not try_all:
             return found
         if self.model.may_pack:
@@ -120,18 +122,18 @@ class Probe:
         with self.model.computing():
             return self.model.call_network(ids[None]).logits[0].float()
 
-    def _agree(self, logits: Tensor, expected: Tensor) -> bool:
+    def _agree(self, logits: Tensor, expected: Tensor, slack: float = 1) -> bool:
         """Both are [tokens, vocab]. A token that the model forbids has a huge negative logit."""
         is_usable = expected > -1e4
         logits, expected = logits.float().where(is_usable, 0), expected.where(is_usable, 0)
         spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
         errors = (logits - expected).norm(dim=-1) / spread.clamp(min=1e-6)
         error = errors.max() if self.tolerance == FP32_TOLERANCE else errors.mean()
-        return bool(error <= self.tolerance)
+        return bool(error <= slack * self.tolerance)
 
     def _require_causal(self) -> None:
-        other_ending = torch.cat([self.long[:SHARED], self.long[SHARED:] + 1])
-        if not self._agree(self._plain(other_ending)[:SHARED], self.expected[0][:SHARED]):
+        """Padding on the right must change nothing. A refusal is final, so it takes a wide miss."""
+        if not self._agree(self._both_in_one_row(0), torch.cat(self.expected), slack=4):
             raise StokerError(
                 "In Transformers' {name}, a token's output depends on the tokens after it, so it "
                 "would learn to copy them and not to predict them. If the model is an encoder, "
@@ -152,9 +154,6 @@ class Probe:
         positions = torch.tensor([*range(LONG), *range(SHORT)], device=device)[stored]
         outputs = self.model.forward(tokens[None], positions[None], documents.to(device), head_fn)
         return outputs[0, expand]
-
-    def _pads(self) -> bool:
-        return self._agree(self._both_in_one_row(0), torch.cat(self.expected))
 
     def _packs(self) -> bool:
         """A leak may be smaller than rounding before training, so it is sought with a NaN too."""
