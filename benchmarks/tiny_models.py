@@ -85,8 +85,7 @@ SIZE_RULES = [
     (2, "o_groups heads_per_ngram"),
     # As many as real models have. With few, sparse attention's scores tie at zero, and which keys
     # win then depends on the sequence's length, in Transformers' own forward pass too.
-    (32, "index_n_heads"),
-    (2, "index_num_heads indexer_n_heads"),
+    (32, "index_n_heads index_num_heads indexer_n_heads"),
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers"),
     (LAYERS, "num_blocks"),
     (2, "depth encoder_layers num_encoder_layers num_layers_per_stack num_global_layers"),
@@ -135,7 +134,7 @@ GEMMA4_DRAFT |= {"enable_moe_block": False, "num_kv_shared_layers": LAYERS}
 DOTS3 = {"swa_num_attention_heads": HEADS, "swa_num_key_value_heads": HEADS}
 DOTS3 |= {"swa_q_lora_rank": 16, "swa_kv_lora_rank": 16, "swa_v_head_dim": HEAD_DIM}
 DOTS3 |= {"swa_qk_nope_head_dim": 8, "swa_qk_rope_head_dim": 8, "swa_head_dim": HEAD_DIM}
-QWEN4 = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEAD_DIM}
+QWEN4 = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": HEAD_DIM}
 QWEN4 |= {"indexer_budget": WINDOW, "indexer_compress_ratio": 2}
 
 # What the rules get wrong, and what a class's defaults leave unset or switched off. The key is the

@@ -1,6 +1,7 @@
 """Models, runs and files that tests in several folders use."""
 
 import csv
+import functools
 import random
 
 import pytest
@@ -86,3 +87,27 @@ def train(stoker, corpus, run):
     return lambda changes=None, out=run, status=0: stoker(
         *train_words(corpus, out, changes), status=status
     )
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Returns the folder of a tiny model of one of Transformers' types. Do not change it."""
+    from benchmarks.tiny_models import write_tiny_model
+
+    return functools.cache(lambda kind: write_tiny_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def tuning_rows(tmp_path_factory):
+    """A file for each verb that tunes, with rows of very unequal lengths."""
+    folder, numbers = tmp_path_factory.mktemp("tuning-rows"), range(24)
+    prompts = [{"prompt": f"Say {n}" + " now" * (n * 5 % 23)} for n in numbers]
+    columns = {
+        "finetune": lambda n: {"completion": "yes" + " sir" * (n % 7)},
+        "dpo": lambda n: {"chosen": "yes" + " sir" * (n % 7), "rejected": "no"},
+        "grpo": lambda n: {},
+    }
+    return {
+        verb: write_rows(folder / f"{verb}.jsonl", [prompts[n] | more(n) for n in numbers])
+        for verb, more in columns.items()
+    }

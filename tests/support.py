@@ -88,3 +88,12 @@ def findings(path):
     from stoker.doctor.files import examine_file
 
     return [finding.code for finding in examine_file(path).findings]
+
+
+def tiny_tune_words(base, rows, out, changes=None, verb="finetune"):
+    """`tune_words` for the `tiny` and `tuning_rows` fixtures."""
+    settings = {"train.steps": 3, "train.seq_len": 192, "train.batch_size": 6, "eval.tokens": 256}
+    settings |= {"optim.lr": 1e-3, "log.sample_tokens": 0}
+    if verb == "grpo":
+        settings |= {"grpo.reward": "regex:[a-m]", "grpo.max_new_tokens": 4, "grpo.group_size": 3}
+    return tune_words(base, rows[verb], out, settings | (changes or {}), verb)

@@ -65,6 +65,14 @@ class CausalLM(nn.Module, ABC):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def embedding_layer(self) -> Any:
+        return self.get_submodule(self.embedding_name.removesuffix(".weight"))
+
+    @property
+    def head_layer(self) -> Any:
+        return self.get_submodule(self.head_name.removesuffix(".weight"))
+
     # Building
 
     def all_blocks(self) -> Sequence[nn.Module]:

@@ -240,7 +240,7 @@ def _adapt(layer: Any, lora: LoraSettings) -> None:
 
 
 def _adapt_rows(model: Any, ids: list[int]) -> None:
-    embedding, head = model.embedding, model.head
+    embedding, head = model.embedding_layer, model.head_layer
     for table, lora_class in (embedding, LoraEmbedding), (head, LoraHead):
         if not isinstance(table.weight, nn.Parameter):  # It is on another stage of a pipeline.
             continue

@@ -62,7 +62,7 @@ def write_transformers_model(
 
 
 def _config_to_export(settings: ModelSettings, tokenizer: Tokenizer, storage: Storage) -> Any:
-    config = to_transformers_config(settings, with_our_dropout=False)
+    config = to_transformers_config(settings, to_compute=False)
     for part in config, *filter(None, (getattr(config, name) for name in config.sub_configs)):
         part.dtype = storage.dtype
     if settings.config:  # The config came with another tokenizer, or with none.

@@ -36,6 +36,12 @@ class Sequences:
     allowed: Tensor | None = None
     local_size: int | None = None  # the layer's sliding window or chunk
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "Sequences":
+        """Gemma 4 slices its mask, to the queries whose logits are wanted. We want them all."""
+        if any(part.start or part.stop is not None for part in index):
+            raise IndexError(index)
+        return self
+
 
 _current: contextvars.ContextVar[Sequences] = contextvars.ContextVar("sequences")
 

@@ -134,8 +134,8 @@ def _usable_positions(network: Any, limit: int) -> int:
     return limit
 
 
-def to_transformers_config(settings: ModelSettings, with_our_dropout: bool = True) -> Any:
-    """The stored config, with the run's vocabulary size. An export keeps the base's dropout."""
+def to_transformers_config(settings: ModelSettings, to_compute: bool = True) -> Any:
+    """The stored config, with the run's vocabulary size. An export keeps all else as it was."""
     values = json.loads(settings.transformers_config or "")
     with quietly():
         config = config_class(values["model_type"], Message("The run")).from_dict(values)
@@ -145,8 +145,10 @@ def to_transformers_config(settings: ModelSettings, with_our_dropout: bool = Tru
         for field in "pad_token_id", "bos_token_id", "eos_token_id":
             if (_number(text, field) or 0) >= settings.vocab_size:
                 setattr(text, field, None)
-    if with_our_dropout:
+    if to_compute:
         _set_dropout(config, settings)
+        if _number(text, "rescale_every"):  # RWKV would divide its weights whenever it evaluates.
+            text.rescale_every = 0
     return config
 
 

@@ -67,7 +67,7 @@ class TransformersLM(CausalLM):
         self.dtype = dtype  # of the computation
         self.speed_ups = SpeedUps()
         self._own_attention = self.text_config._attn_implementation
-        self._arguments = inspect.signature(network.forward).parameters
+        self._takes_positions = "position_ids" in inspect.signature(network.forward).parameters
         self._router_loads: list[RouterLoad] = []
 
         names = {module: name for name, module in self.named_modules()}
@@ -82,7 +82,7 @@ class TransformersLM(CausalLM):
         self._blocks = structure.find_blocks(network, towers)
         structure.use_our_linear_layers(self._blocks)
         if not settings.init_from:  # With a new tokenizer, the padding id may be a real token's.
-            self.embedding.padding_idx = None
+            self.embedding_layer.padding_idx = None
         rope = getattr(self.text_config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             self.rope_switch_length = rope["original_max_position_embeddings"] + 1
@@ -90,14 +90,6 @@ class TransformersLM(CausalLM):
         self.may_pack = not getattr(self.text_config, "attn_temperature_tuning", False)
 
     # Its parts
-
-    @property
-    def embedding(self) -> Any:
-        return self.get_submodule(self.embedding_name.removesuffix(".weight"))
-
-    @property
-    def head(self) -> Any:
-        return self.get_submodule(self.head_name.removesuffix(".weight"))
 
     def all_blocks(self) -> Sequence[nn.Module]:
         return self._blocks
@@ -113,10 +105,12 @@ class TransformersLM(CausalLM):
     def parameter_role(self, name: str) -> ParameterRole:
         module_name, _, kind = name.rpartition(".")
         module, parameter = self.get_submodule(module_name), self.get_parameter(name)
-        if parameter is self.head.weight or (module is self.head and kind == "lora_rows"):
+        if parameter is self.head_layer.weight or (
+            module is self.head_layer and kind == "lora_rows"
+        ):
             return "head"
         if isinstance(module, nn.Embedding) and parameter.ndim == 2:
-            return "head" if self.settings.tied and module is self.embedding else "embedding"
+            return "head" if self.settings.tied and module is self.embedding_layer else "embedding"
         is_matrix = parameter.ndim == 2 and kind == "weight" and min(parameter.shape) > 1
         is_stack = structure.is_stack_of_experts(module, parameter, self.settings.experts)
         # The rest, such as a convolution's kernel or a table of decay rates, is no linear map.
@@ -187,7 +181,7 @@ class TransformersLM(CausalLM):
             self.dtype = torch.float32
         try:
             with quietly():
-                found = Probe(self.eval()).run(try_all)
+                found = Probe(self).run(try_all)
         finally:
             self.train(was_training).dtype = dtype
         if found is None and dtype == torch.float16:
@@ -203,7 +197,7 @@ class TransformersLM(CausalLM):
     def computing(self) -> Iterator[None]:
         with (
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
-            with_trained_rows(self.embedding, self.head),
+            with_trained_rows(self.embedding_layer, self.head_layer),
         ):
             yield
 
@@ -216,8 +210,6 @@ class TransformersLM(CausalLM):
             "": self._own_attention if sequences is None else IMPLEMENTATION
         }
         inputs = {"use_cache": False, "return_dict": True} | inputs
-        if "token_type_ids" in self._arguments and self.has_tower:
-            inputs["token_type_ids"] = torch.zeros_like(tokens)  # All of them are text.
         if sequences is None:
             return self.network(input_ids=tokens, **inputs)
         with attending_within(sequences):
@@ -264,7 +256,9 @@ class TransformersLM(CausalLM):
         if token_weights is not None:
             inputs["output_router_logits"] = True
         with (
-            self.head.register_forward_pre_hook(divert) if before_head else contextlib.nullcontext()
+            self.head_layer.register_forward_pre_hook(divert)
+            if before_head
+            else contextlib.nullcontext()
         ):
             output = self.call_network(tokens, sequences, **inputs)
         result = hidden[0] if before_head else output.logits
@@ -288,8 +282,8 @@ class TransformersLM(CausalLM):
             return super().next_token_loss(micro_batch, per_token, temperature)
 
         def cross_entropy(hidden: Tensor) -> Tensor:
-            hidden, weight = micro_batch.at_targets(hidden), self.head.weight
-            if (bias := getattr(self.head, "bias", None)) is not None:
+            hidden, weight = micro_batch.at_targets(hidden), self.head_layer.weight
+            if (bias := getattr(self.head_layer, "bias", None)) is not None:
                 hidden = F.pad(hidden, (0, BIAS_COLUMNS), value=1.0)
                 weight = torch.cat([weight, F.pad(bias[:, None], (0, BIAS_COLUMNS - 1))], 1)
             if (scale := transform.scale / temperature) != 1:
@@ -326,32 +320,33 @@ class TransformersLM(CausalLM):
         self, tokens: Tensor, caches: list[Any], positions: Tensor | None = None, mask: Mask = None
     ) -> Tensor:
         if positions is None:
-            positions, mask = left_padded(
-                tokens.new_zeros(len(tokens)), caches[0].length, tokens.size(1)
-            )
+            no_padding = tokens.new_zeros(len(tokens))
+            positions, mask = left_padded(no_padding, caches[0].length, tokens.size(1))
         assert isinstance(mask, Tensor)
-        inputs: dict[str, Any] = (
-            {"logits_to_keep": 1} if "logits_to_keep" in self._arguments else {}
-        )
-        with self.computing():
+        last_token_only = self.head_layer.register_forward_pre_hook(lambda _, x: x[0][:, -1:])
+        with last_token_only, self.computing():
             if self.speed_ups.cache == "static":
                 sequences = Sequences(self._own_attention, None, _growing(caches), positions, mask)
-                return self.call_network(
-                    tokens, sequences, position_ids=positions, **inputs
-                ).logits[:, -1]
-            (cache,), name = caches, cache_argument(self.network)
-            all_tokens, is_real = cache.append(tokens), mask[:, 0, -1]
-            if self.speed_ups.cache == "own":
-                inputs |= {name: cache.contents, "use_cache": True}
+                output = self.call_network(tokens, sequences, position_ids=positions)
             else:
-                tokens, positions = all_tokens, (is_real.cumsum(1) - 1).clamp(min=0)
-            if self.speed_ups.left_padding:
-                inputs["attention_mask"] = is_real.long()
-                inputs |= {"position_ids": positions} if "position_ids" in self._arguments else {}
-            output = self.call_network(tokens, **inputs)
-        if self.speed_ups.cache == "own":
-            cache.contents = getattr(output, name)
+                output = self._decode_with_own_cache(tokens, caches[0], positions, mask[:, 0, -1])
         return output.logits[:, -1]
+
+    def _decode_with_own_cache(
+        self, tokens: Tensor, cache: OwnCache, positions: Tensor, is_real: Tensor
+    ) -> Any:
+        """`is_real` is [batch, all tokens], and false for padding."""
+        name, all_tokens = cache_argument(self.network), cache.append(tokens)
+        inputs: dict[str, Any] = {name: cache.contents, "use_cache": True}
+        if self.speed_ups.cache == "none":
+            tokens, positions, inputs = all_tokens, (is_real.cumsum(1) - 1).clamp(min=0), {}
+        if self.speed_ups.left_padding:
+            inputs["attention_mask"] = is_real.long()
+            inputs |= {"position_ids": positions} if self._takes_positions else {}
+        output = self.call_network(tokens, **inputs)
+        if name in inputs:
+            cache.contents = getattr(output, name)
+        return output
 
 
 def _growing(caches: list[KVCache]) -> Iterator[KVCache]:

@@ -83,6 +83,10 @@ class Probe:
     def run(self, try_all: bool) -> SpeedUps | None:
         """Returns None if the logits are not finite. Without `try_all`, no speed-up is tried."""
         try:
+            if any(parameter.requires_grad for parameter in self.model.parameters()):
+                self.model.train()
+                self._plain(self.short)
+            self.model.eval()
             self.expected = [self._plain(ids) for ids in (self.long, self.short)]
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -164,7 +168,7 @@ class Probe:
             embedded[:, :LONG] = torch.nan
 
         with (
-            self.model.embedding.register_forward_hook(poison_first_sequence),
+            self.model.embedding_layer.register_forward_hook(poison_first_sequence),
             reference_kernels("attention"),  # A fast one may multiply hidden keys by zero.
         ):
             return self._agree(self._both_in_one_row(0)[LONG:], self.expected[1])
@@ -172,9 +176,9 @@ class Probe:
     def _fit_head(self) -> HeadTransform | None:
         """Replaces the head's output by known values, and reads what the model makes of them."""
         tiny, huge = 2.0**-10, 2.0**20
-        ramp = torch.linspace(-60, 60, len(self.model.head.weight), device=self.model.device)
+        ramp = torch.linspace(-60, 60, len(self.model.head_layer.weight), device=self.model.device)
         ramp[0], ramp[1] = tiny, huge
-        with self.model.head.register_forward_hook(
+        with self.model.head_layer.register_forward_hook(
             lambda module, inputs, logits: ramp.expand_as(logits).clone()
         ):
             try:
@@ -188,7 +192,7 @@ class Probe:
 
     def _chunks(self) -> bool:
         """The chunked loss computes the logits from the head's input and weights."""
-        transform, head = self.model.speed_ups.head, self.model.head
+        transform, head = self.model.speed_ups.head, self.model.head_layer
         if transform is None:
             return False
 

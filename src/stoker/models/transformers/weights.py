@@ -64,12 +64,12 @@ class TransformersCheckpoint:
         for name in model.embedding_name, model.head_name:
             ending = "." + ".".join(name.split(".")[-2:])  # Files may have other prefixes.
             tensors = (t for stored, t in self.tensors.items() if f".{stored}".endswith(ending))
-            found += [t for t in tensors if t.shape == model.embedding.weight.shape][:1]
+            found += [t for t in tensors if t.shape == model.embedding_layer.weight.shape][:1]
         return len(found) == 2 and not found[0].read().equal(found[1].read())
 
     def network(self, dtype: torch.dtype | None = None) -> Any:
         """In the files' own dtype, the tensors stay mapped from the files and take no memory."""
-        config = to_transformers_config(self.settings, with_our_dropout=False)
+        config = to_transformers_config(self.settings, to_compute=False)
         options: dict[str, Any] = {"dtype": dtype or stored_dtype(self.tensors)}
         if quantization := dequantizing(self._config, self.source):
             config.quantization_config = quantization.to_dict()
