@@ -12,12 +12,11 @@ import torch
 
 from stoker import console, i18n
 from stoker.config.parsing import (
-    apply_overrides,
     flatten_sections,
     parse_argument,
     parse_settings,
-    read_config,
 )
+from stoker.config.request import is_foreign, read_request
 from stoker.config.settings import Settings, fill
 from stoker.data.in_memory import is_rows, json_lines, require_no_texts
 from stoker.data.prompt_format import as_trained, choose_chat_template, set_prompt_format
@@ -57,25 +56,27 @@ class Run:
 
 def train(
     *,
-    out: PathLike,
+    out: PathLike | None = None,
     config: PathLike | None = None,
     lang: str = "en",
-    **sections: Mapping[str, Any],
+    **sections: Any,
 ) -> Run:
     """Pretrain a model into the folder `out`, or resume the run that is there.
 
     Each other keyword is a section of the settings, such as `train={"steps": 200}`, and overrides
     the YAML file `config`. `data["path"]` takes paths, or rows: dicts, a Dataset or a DataFrame.
+    The file and the keywords may also be LLaMA-Factory's, Axolotl's or TRL's, and then
+    `output_dir` stands for `out`.
     """
     return _run(out, config, lang, sections, "train")
 
 
 def finetune(
     *,
-    out: PathLike,
+    out: PathLike | None = None,
     config: PathLike | None = None,
     lang: str = "en",
-    **sections: Mapping[str, Any],
+    **sections: Any,
 ) -> Run:
     """As `train`, but from the pretrained model in `model={"init_from": ...}`."""
     return _run(out, config, lang, sections, "finetune")
@@ -83,10 +84,10 @@ def finetune(
 
 def dpo(
     *,
-    out: PathLike,
+    out: PathLike | None = None,
     config: PathLike | None = None,
     lang: str = "en",
-    **sections: Mapping[str, Any],
+    **sections: Any,
 ) -> Run:
     """As `finetune`, but on preference pairs: rows with a `chosen` and a `rejected` answer."""
     return _run(out, config, lang, sections, "dpo")
@@ -94,10 +95,10 @@ def dpo(
 
 def grpo(
     *,
-    out: PathLike,
+    out: PathLike | None = None,
     config: PathLike | None = None,
     lang: str = "en",
-    **sections: Mapping[str, Any],
+    **sections: Any,
 ) -> Run:
     """As `finetune`, but on the model's own answers to prompts, scored by `grpo={"reward": ...}`.
 
@@ -157,17 +158,17 @@ def load(
 
 
 def _run(
-    out: PathLike,
+    out: PathLike | None,
     config: PathLike | None,
     lang: str,
     sections: Mapping[str, Any],
     verb: str,
     rewards: Sequence[Callable[..., Any]] = (),
 ) -> Run:
-    folder, lang = Path(out).expanduser(), parse_argument("lang", lang, Literal["en", "zh"])
+    lang = parse_argument("lang", lang, Literal["en", "zh"])
     with i18n.language(lang), explaining_os_errors():
         require_transformers()
-        user_settings, rows = _read_arguments(RunFolder(folder), config, sections, verb)
+        folder, user_settings, rows = _read_arguments(out, config, sections, verb)
         # The caller may be inside `torch.no_grad()`, as a notebook often is.
         with torch.inference_mode(False), torch.enable_grad():
             inputs = PythonInputs(rows, rewards)
@@ -180,15 +181,19 @@ def _run(
 
 
 def _read_arguments(
-    run: RunFolder, config: PathLike | None, sections: Mapping[str, Any], verb: str
-) -> tuple[dict[str, Any], dict[str, Iterable[str]]]:
-    """The settings that the caller gave, checked; and any rows in memory, as JSON lines."""
-    values = flatten_sections(sections)
+    out: PathLike | None, config: PathLike | None, sections: Mapping[str, Any], verb: str
+) -> tuple[Path, dict[str, Any], dict[str, Iterable[str]]]:
+    """The run's folder; the settings that the caller gave, checked; and any rows, as JSON lines."""
+    foreign = {key: value for key, value in sections.items() if is_foreign(key, value)}
+    values = flatten_sections({key: sections[key] for key in sections if key not in foreign})
     for name in DATA_PATHS:
         require_no_texts(values.get(name), name)
     rows = {name: values.pop(name) for name in DATA_PATHS if is_rows(values.get(name))}
-    from_file = read_config(Path(config).expanduser()) if config else {}
-    user_settings = apply_overrides(from_file, parse_settings(values, ""))
+    file = Path(config).expanduser() if config else None
+    user_settings, foreign_out = read_request(file, parse_settings(values, ""), foreign, verb)
+    if not (folder := Path(out).expanduser() if out else foreign_out):
+        raise StokerError("`stoker {verb}` needs --out, to know where to write.", verb=verb)
+    run = RunFolder(folder)
     if verb != "train" and "model.init_from" not in user_settings and not run.has_begun():
         raise StokerError(
             "`stoker {verb}` needs --model.init_from: a run, a model folder or a hub name.",
@@ -203,7 +208,8 @@ def _read_arguments(
     saved = run.settings() if run.has_begun() else Settings()
     require_libraries(user_settings.get("log.trackers", saved.log.trackers) or ())
     version = user_settings.get("data.reader_version", saved.data.reader_version)
-    return user_settings, {name: json_lines(table, name, version) for name, table in rows.items()}
+    lines = {name: json_lines(table, name, version) for name, table in rows.items()}
+    return folder, user_settings, lines
 
 
 def _report(folder: Path, lang: str) -> None:

@@ -27,7 +27,8 @@ from stoker.cli import (
     report,
     train,
 )
-from stoker.cli.flags import Parser, user_settings
+from stoker.cli.flags import Parser, user_request
+from stoker.config.parsing import given_config_text
 from stoker.errors import StokerError, Stopped, explaining_os_errors, writing_to
 from stoker.extras import require_transformers
 from stoker.i18n import Message
@@ -50,6 +51,7 @@ VERBS = {
     "doctor": doctor,
     "report": report,
 }
+TRAINING_VERBS = ("train", "finetune", "dpo", "grpo")
 SECONDS_TO_EXIT = 10
 # These verbs also work where Transformers is missing or old.
 WITHOUT_TRANSFORMERS = ("doctor", "report")
@@ -81,10 +83,16 @@ def _parse(verb: str, words: Sequence[str]) -> argparse.Namespace:
         arguments = parser.parse_args(words)
     else:  # The verb explains unknown flags better than argparse does.
         arguments, arguments.unknown = parser.parse_known_args(words)
-    arguments.settings = user_settings(arguments)
-    if getattr(arguments, "out", True) is None:
+    arguments.settings, foreign_out = user_request(arguments, verb)
+    if verb in TRAINING_VERBS:
+        arguments.out = arguments.out or foreign_out
+    if getattr(arguments, "out", True) is None and not _only_prints_config(verb, arguments):
         raise StokerError("`stoker {verb}` needs --out, to know where to write.", verb=verb)
     return arguments
+
+
+def _only_prints_config(verb: str, arguments: argparse.Namespace) -> bool:
+    return verb in TRAINING_VERBS and arguments.print_config
 
 
 def _split_off_verb(argv: Sequence[str]) -> tuple[str, list[str]]:
@@ -135,6 +143,9 @@ def _run(verb: str, words: Sequence[str], is_program: bool) -> int:
     try:
         with explaining_os_errors():
             arguments = _parse(verb, words)
+            if _only_prints_config(verb, arguments):
+                print(given_config_text(arguments.settings), end="")
+                return 0
             if verb not in WITHOUT_TRANSFORMERS:
                 require_transformers()
             if verb != "doctor":  # The user's script gets the environment as it is.

@@ -11,22 +11,21 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from stoker import console
+from stoker.config.foreign import is_foreign
 from stoker.config.parsing import (
     SETTINGS,
-    apply_overrides,
     no_such_settings,
     parse_settings,
-    read_config,
     value_type,
 )
+from stoker.config.request import SECTIONS, Request, read_request
 from stoker.config.settings import by_section, help_by_setting
 from stoker.errors import StokerError
 from stoker.i18n import LANGUAGES, Message, tr, translated
 
-SECTIONS = list(by_section(SETTINGS))
 READING_SETTINGS = (
     *("data.path", "data.text", "data.encoding", "data.file_format", "data.skip_broken"),
-    *("data.parse_special_tokens", "data.reader_version"),
+    *("data.parse_special_tokens", "data.reader_version", "data.layouts", "data.max_samples"),
 )
 PROMPT_FORMAT_SETTINGS = (
     "data.format",
@@ -76,6 +75,26 @@ class Parser(argparse.ArgumentParser):
             help="The language of messages, errors and help: English or Chinese.",
         )
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Other tools have hundreds of flags, so only those that are given are added."""
+        for word in args if self._main_settings else ():
+            flag = word.partition("=")[0]
+            key = flag.removeprefix("--").replace("-", "_")
+            if (
+                flag.startswith("--")
+                and flag not in self._option_string_actions
+                and is_foreign(key)
+            ):
+                self.add_argument(
+                    flag,
+                    action=_Foreign,
+                    nargs="*",
+                    dest=key,
+                    default=argparse.SUPPRESS,
+                    help=argparse.SUPPRESS,
+                )
+        return super().parse_known_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized") and (unknown := re.findall(r" (--[^\s=]+)", message)):
             raise StokerError(no_such_settings(unknown, self._option_string_actions))
@@ -94,6 +113,11 @@ class Parser(argparse.ArgumentParser):
             metavar="RUN",
             help="The folder for the run's checkpoints and logs. A run that is already there "
             "resumes.",
+        )
+        self.add_argument(
+            "--print-config",
+            action="store_true",
+            help="Print the settings that were given, as YAML for --config, and stop.",
         )
         self.add_all_settings(main_settings)
 
@@ -131,7 +155,8 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(
                 "--config",
                 metavar="FILE",
-                help="Read settings from this YAML file. Flags override it.",
+                help="Read settings from this YAML file: ours, or LLaMA-Factory's, Axolotl's or "
+                "TRL's. Flags override it.",
             )
         for name, definition in SETTINGS.items():
             if prefixes and not name.startswith(prefixes):
@@ -174,6 +199,14 @@ class _Help(argparse.Action):
         parser.exit()
 
 
+class _Foreign(argparse.Action):
+    """Collects other tools' flags as their YAML files would have them."""
+
+    def __call__(self, parser: Any, namespace: Any, words: Any, flag: str | None = None) -> None:
+        value = words if len(words) > 1 else words[0] if words else "true"
+        vars(namespace).setdefault("foreign", {})[self.dest] = None if value == "null" else value
+
+
 class _TranslatingFormatter(argparse.HelpFormatter):
     """The one place where a verb's help is translated. A `%` in it is just a percent sign."""
 
@@ -193,14 +226,15 @@ class _TranslatingFormatter(argparse.HelpFormatter):
         return "\n".join(indent + line for line in console.wrap(tr(text), width - len(indent)))
 
 
-def user_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def user_request(arguments: argparse.Namespace, verb: str) -> Request:
     """Returns only the settings that the user gave, so that a resumed run can supply the rest."""
-    config = getattr(arguments, "config", None)
-    from_file = read_config(path(config)) if config else {}
+    given = vars(arguments)
+    from_flags = parse_settings({name: given[name] for name in given if name in SETTINGS}, "--")
+    config = path(given["config"]) if given.get("config") else None
+    request = read_request(config, from_flags, given.get("foreign", {}), verb, given.get("devices"))
     # A verb takes from the file only what it has flags for, so that one file serves them all.
-    from_file = {name: value for name, value in from_file.items() if name in arguments}
-    from_flags = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
-    return apply_overrides(from_file, parse_settings(from_flags, "--"))
+    settings = {name: value for name, value in request.settings.items() if name in given}
+    return request._replace(settings=settings)
 
 
 def run_training(verb: str, arguments: argparse.Namespace) -> None:

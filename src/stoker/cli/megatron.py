@@ -1,15 +1,10 @@
 """Pretrain a model from the flags of a Megatron launch script."""
 
 from argparse import Namespace
-from collections.abc import Mapping
-from typing import Any
-
-import yaml
 
 from stoker import console
 from stoker.cli.flags import Parser, importing_torch
-from stoker.config.migrations import CONFIG_VERSION
-from stoker.config.parsing import SETTINGS
+from stoker.config.parsing import given_config_text
 from stoker.config.settings import CheckpointSettings, by_section
 from stoker.convert.megatron.shape import family_of
 from stoker.environment import launched_rank, launched_ranks
@@ -95,7 +90,7 @@ def run(arguments: Namespace) -> None:
 
     if arguments.print_config:
         _print_notes(notes)
-        print(_as_yaml(settings), end="")
+        print(given_config_text(settings), end="")
         return
     if not save:
         raise StokerError("`stoker megatron` needs --save, to know where to write.")
@@ -112,9 +107,3 @@ def _print_notes(notes: list[str]) -> None:
     if launched_rank() == 0:
         for note in notes:
             console.note(note)
-
-
-def _as_yaml(settings: Mapping[str, Any]) -> str:
-    in_order = {name: settings[name] for name in SETTINGS if name in settings}
-    tree = {"version": CONFIG_VERSION, **by_section(in_order)}
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import difflib
+import itertools
 import json
 import math
 import numbers
@@ -11,7 +12,7 @@ import os
 import re
 import typing
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import Field, asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -20,11 +21,12 @@ import yaml
 
 from stoker.config.foreign_names import FOREIGN_SETTINGS, FOREIGN_VALUES
 from stoker.config.migrations import CONFIG_VERSION, migrate, pop_version
-from stoker.config.settings import RUN_LENGTHS, Settings, all_settings
+from stoker.config.settings import RUN_LENGTHS, Settings, all_settings, by_section
 from stoker.errors import StokerError
 from stoker.i18n import Message, message_of, tr, translated
 
 MAX_CONFIG_BYTES = 10_000_000
+MIN_LIKENESS = 0.8  # one wrong letter in five
 SETTINGS = dict(all_settings())
 _BOUNDS = {
     "at_least": (operator.ge, Message("must be at least {limit}, not {text}")),
@@ -37,7 +39,14 @@ _LOOKALIKE = re.compile(r"(?: *| *[A-Za-z0-9_.]+:?)([\t\xa0\u3000\uff1a])")
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Returns the checked settings in a YAML file, by names such as `optim.lr`."""
+    """Returns the checked settings in a YAML file of ours, by names such as `optim.lr`."""
+    with reading_config(path):
+        return settings_in(read_yaml(path), path)
+
+
+@contextlib.contextmanager
+def reading_config(path: Path) -> Iterator[None]:
+    """Refuses a huge file, and adds to any error the characters that only look like YAML's."""
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise StokerError(
             "{path} is over {limit:,} bytes, too large for a config.",
@@ -45,7 +54,7 @@ def read_config(path: Path) -> dict[str, Any]:
             limit=MAX_CONFIG_BYTES,
         )
     try:
-        return _settings_in(path)
+        yield
     except StokerError as error:
         for number, line in enumerate(path.read_text("utf-8-sig", "replace").split("\n"), 1):
             if match := _LOOKALIKE.match(line):
@@ -60,7 +69,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Returns the file's tree, with every value as text or None."""
     try:
         tree = yaml.load(path.read_bytes(), _TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
@@ -69,6 +79,10 @@ def _settings_in(path: Path) -> dict[str, Any]:
         ) from None
     if not isinstance(tree, dict):
         raise StokerError("{path} should hold sections of settings, such as `train:`.", path=path)
+    return tree
+
+
+def settings_in(tree: dict[str, Any], path: Path) -> dict[str, Any]:
     version = pop_version(tree, path)
     values = migrate(flatten_sections(tree, f"{path}: "), version)
     return parse_settings(values, f"{path}: ")
@@ -102,6 +116,13 @@ def config_text(settings: Settings) -> str:
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
+def given_config_text(values: Mapping[str, Any]) -> str:
+    """Writes only these settings, as a file for `--config`."""
+    in_order = {name: values[name] for name in SETTINGS if name in values}
+    tree = {"version": CONFIG_VERSION, **by_section(in_order)}
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+
+
 class _TextLoader(yaml.BaseLoader):
     """Leaves values as text for each setting's own type to read: YAML misreads `1e-4` and `no`."""
 
@@ -110,13 +131,14 @@ class _TextLoader(yaml.BaseLoader):
         return None if is_null else super().construct_scalar(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        mapping = {}
+        mapping: dict[str, Any] = {}
         for key_node, value_node in node.value:
             key = str(self.construct_scalar(key_node)).strip().lower()
-            if key in mapping:
+            value = self.construct_object(value_node, deep)
+            if mapping.get(key, value) != value:
                 problem = tr("`{key}` is given twice", key=key)
                 raise yaml.MarkedYAMLError(None, None, problem, key_node.start_mark)
-            mapping[key] = self.construct_object(value_node, deep)
+            mapping[key] = value
         return mapping
 
 
@@ -135,6 +157,8 @@ def parse_settings(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
             value = json.dumps({key: _from_json(item) for key, item in value.items()}, default=str)
         kind, is_list = value_type(SETTINGS[name])
         items = _items(value, kind) if is_list else [value]
+        if name in ("data.layouts", "data.eval_layouts"):
+            items = [_as_json(item) if isinstance(item, Mapping) else item for item in items]
         try:
             parsed = [parse_value(item, kind, SETTINGS[name].metadata["bounds"]) for item in items]
             if name == "data.encoding":
@@ -147,6 +171,10 @@ def parse_settings(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
             parsed = [parsed[0].strip().lower()]
         result[name] = parsed if is_list else parsed[0]
     return result
+
+
+def _as_json(value: Mapping[str, Any]) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _from_json(value: object) -> object:
@@ -231,8 +259,7 @@ def _choice(text: str, choices: Collection[str]) -> str:
     problem = Message(
         "expected one of {choices}, not {text!r}", choices=", ".join(choices), text=text
     )
-    our_name = FOREIGN_VALUES.get(word)
-    if our_name and our_name.split()[0] in choices:
+    if (our_name := FOREIGN_VALUES.get(word)) in choices:
         problem = Message("{problem}. Stoker calls it {name}", problem=problem, name=our_name)
     raise ValueError(problem)
 
@@ -248,16 +275,28 @@ def _no_such_setting(name: str, known: Collection[str]) -> str:
             "{name} is a section. Its settings are {keys}.", name=name, keys=", ".join(keys)
         )
     key = name.lstrip("-").split(".")[-1]
-    similar = (
-        difflib.get_close_matches(name, known, n=1, cutoff=0.85)
-        or [other for other in known if other.endswith(f".{key}")]
-        or difflib.get_close_matches(name, known, n=1)
-    )
     hint = Message("`--help all` lists them.")
-    if similar:
-        hint = Message("Did you mean {names}?", names=Message(" or ").join(similar))
+    if meant := surely_meant(name, known):
+        hint = Message("Did you mean {names}?", names=meant)
     hint = FOREIGN_SETTINGS.get(key.replace("-", "_"), hint)
     return Message("There is no setting {name}. {hint}", name=name, hint=hint)
+
+
+def surely_meant(name: str, known: Collection[str]) -> str | None:
+    """Returns the one known name that `name` misspells, or gives without its right section."""
+    parts = name.lstrip("-").split(".")
+
+    def likeness(other: str) -> float:
+        """Each part is compared alone, since a shared section would make any two keys alike."""
+        other_parts = other.lstrip("-").split(".")
+        pairs = itertools.zip_longest(parts, other_parts, fillvalue="")
+        return min(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    scores = {other: likeness(other) for other in known}
+    best = max([MIN_LIKENESS, *scores.values()])
+    candidates = [other for other in known if scores[other] == best]
+    candidates = candidates or [other for other in known if other.endswith(f".{parts[-1]}")]
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def number(kind: type, **bounds: float) -> Callable[[Any], Any]:

@@ -38,6 +38,16 @@ class DataSettings:
     """Mix the paths of data.path in these proportions, one number for each path."""
     eval_path: list[str] | None = setting(None)
     """Use these files as the validation set. By default a small part of data.path is held out."""
+    val_size: float | None = setting(None, above=0)
+    """Hold out this many examples to validate on; a value below 1 is a fraction of them. The
+    default is 2%, up to 1,000."""
+    max_samples: int | None = setting(None, at_least=1)
+    """Use only the first this many rows of each path in data.path and data.eval_path."""
+    layouts: list[str] | None = setting(None)
+    """Which columns and rows to read, as JSON: one object for each path of data.path, or one for
+    all. It lets data sets with different columns train together."""
+    eval_layouts: list[str] | None = setting(None)
+    """The same as data.layouts, for the paths of data.eval_path."""
     split: list[float] | None = setting(None, at_least=0)
     """Split the documents in file order into training, validation and test shares, as Megatron's
     --split does. An example is 969,30,1."""
@@ -64,9 +74,13 @@ class DataSettings:
     break."""
     chat_template: str | None = setting(None)
     """Use this chat template instead of the model's own. Give a Jinja file, or a model that has a
-    template."""
+    template. `own` refuses a model that has none."""
     chat_template_kwargs: str | None = setting(None)
     """Variables for the chat template, as JSON such as '{"enable_thinking": false}'."""
+    mask_history: bool = setting(False)
+    """In SFT, train only on the last answer of each conversation."""
+    train_on_prompt: bool = setting(False)
+    """In SFT, train on every token of an example, not only on its answers."""
     too_long: Literal["cut_middle", "cut_end", "cut_start", "drop", "stop"] = setting("cut_middle")
     """What to do with an example longer than train.seq_len: truncate the middle, end or start of
     its longest text, drop it, or stop with an error."""
@@ -348,6 +362,8 @@ class TrainSettings:
     batch_size: int = setting(DERIVED, at_least=1, at_most=1 << 20)
     """The global batch size: the sequences, examples, pairs or sampled answers in one step, over
     all devices. By default the data and the model decide."""
+    batch_tokens: int | None = setting(None, at_least=1)
+    """In SFT, choose train.batch_size so that a step has about this many tokens."""
     micro_batch_size: int = setting(DERIVED, at_least=1)
     """The most sequences that a device processes at once; gradient accumulation makes up the batch.
     The default is chosen to fit in memory."""

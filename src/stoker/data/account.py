@@ -33,6 +33,8 @@ class Account:
     # How often the text spells a special token, such as `</s>`, that is read as plain characters.
     spellings: dict[str, int] = field(default_factory=dict)
     templated: int = 0  # documents that are in the model's chat template already
+    unselected: int = 0  # rows that `data.max_samples` or a layout leaves out
+    repeated: int = 0  # extra copies of rows, where a layout draws more than there are
 
     def add_columns(self, used: Iterable[str], unused: Iterable[str]) -> None:
         for kept, names in (self.used, used), (self.unused, unused):
@@ -63,6 +65,13 @@ class Account:
                     about_loss=_names(about_loss),
                 )
             )
+        if self.unselected:
+            line = tr(
+                "{count:,} left out by data.max_samples or data.layouts", count=self.unselected
+            )
+            show_line(tr("Rows"), line)
+        if self.repeated:
+            show_line(tr("Rows"), tr("{count:,} repeated by data.layouts", count=self.repeated))
         if self.templated:
             show_line(
                 tr("Chats"),

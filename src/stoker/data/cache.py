@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from stoker import console, files
 from stoker.config.settings import TokenizerSettings
+from stoker.data import datasets
 from stoker.data.examples.building import ExampleBuilder
 from stoker.data.examples.store import EXAMPLES_VERSION, ExampleStore, write_examples
 from stoker.data.pretrain.documents import Documents
@@ -28,7 +29,10 @@ _NOT_IN_EXAMPLES = (
     *("path", "eval_path", "cache", "weights", "split", "split_rounding"),  # which files, and where
     *("pack", "isolate_documents", "reset_positions", "mask_after_end"),  # how batches are made
     *("format", "separator"),  # The tokenizer's `prompting` has these.
+    *("val_size", "eval_layouts", "layouts", "max_samples"),  # `_key` has those that matter.
 )
+# These came after the first release. They are in the key only when set, so old keys still hold.
+_ONLY_IF_SET = ("mask_history", "train_on_prompt")
 
 
 class Cache:
@@ -65,6 +69,7 @@ class Cache:
 
     def examples(self, builder: ExampleBuilder) -> ExampleStore:
         data, tokenizer = builder.data, builder.encoder.tokenizer
+        left_out = (*_NOT_IN_EXAMPLES, *(name for name in _ONLY_IF_SET if not getattr(data, name)))
         key_parts = [
             EXAMPLES_VERSION,
             tokenizer.cache_key(),
@@ -72,7 +77,7 @@ class Cache:
             builder.encoder.template.full_source,
             tokenizer.start_token,
             builder.encoder.template.stop_ids,
-            {name: value for name, value in asdict(data).items() if name not in _NOT_IN_EXAMPLES},
+            {name: value for name, value in asdict(data).items() if name not in left_out},
             *builder.cache_key(),
         ]
         prefix = self.folder / f"examples-{_key([Documents(builder.files, data)], key_parts)}"
@@ -110,6 +115,7 @@ def _key(corpora: Sequence[Documents], key_parts: object) -> str:
     for corpus in corpora:
         data = corpus.settings
         parts += [data.text, data.encoding, data.file_format, data.skip_broken, data.reader_version]
+        parts += datasets.cache_key(corpus.files, data)
         for file in corpus.files:
             stat = file.stat()
             parts += [str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]

@@ -59,7 +59,14 @@ def choose_chat_template(tokenizer: Tokenizer, data: DataSettings) -> None:
 
     Both end up in the template's text, so a resumed run and every export keep them.
     """
-    if data.chat_template:
+    if data.chat_template == "own":
+        if not tokenizer.chat_template:
+            raise StokerError(
+                "This model has no chat template of its own. Name one with --data.chat_template: "
+                "a Jinja file, or a model that has one, such as this model's Instruct version."
+            )
+        tokenizer.use(replace(tokenizer.prompting, format="chat"))
+    elif data.chat_template:
         tokenizer.chat_template, tokenizer.named_templates = _named_template(data.chat_template), {}
         tokenizer.use(replace(tokenizer.prompting, format="chat"))
     if kwargs := kwargs_from_settings(data):

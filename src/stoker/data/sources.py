@@ -150,6 +150,22 @@ def exists(pattern: str) -> bool:
     return path.exists() or Path(f"{path}.idx").exists() or bool(FolderWalk().glob(str(path)))
 
 
+def all_files_of(pattern: str) -> set[Path]:
+    """Returns the resolved files that a path leads to, of any split and format."""
+    walk = FolderWalk()
+    matches = walk.matches(_local_path(pattern))
+    return {file.resolve() for match in matches for file in walk.files_under(match)}
+
+
+def _local_path(pattern: str) -> Path:
+    """Downloads the pattern first if it names a data set on the hub."""
+    path = Path(pattern).expanduser()
+    is_file_name = len(path.parts) == 2 and suffix_of(path) in READERS
+    if not exists(pattern) and hub.may_be_data_set(pattern) and not is_file_name:
+        return Path(hub.download_data_set(pattern))
+    return path
+
+
 class FolderWalk:
     """Walks folders and skips what is not data: runs, caches and stores may lie beside a corpus."""
 
@@ -157,6 +173,9 @@ class FolderWalk:
 
     def __init__(self) -> None:
         self.left_out: dict[Message, list[Path]] = {}
+
+    def matches(self, path: Path) -> list[Path]:
+        return [path] if path.exists() else self.glob(str(path))
 
     def glob(self, pattern: str) -> list[Path]:
         depth = len(_fixed_part(pattern).parts)
@@ -222,7 +241,7 @@ class FileFinder:
         found, named = self._collect(patterns)
         _leave_out_compressed_copies(found)
         if self.use == "train":
-            if self.data.eval_path or self.data.split:
+            if self.data.eval_path or self.data.split or self.data.val_size:
                 found.leave_out(found.validation, OTHER_SPLIT["validation"])
                 found.validation = []
             held_out = self._evaluation_files(patterns) - {file.resolve() for file in named}
@@ -259,12 +278,8 @@ class FileFinder:
         return files
 
     def _files_of(self, pattern: str) -> FoundFiles:
-        path = Path(pattern).expanduser()
-        is_file_name = len(path.parts) == 2 and suffix_of(path) in READERS
-        if not exists(pattern) and hub.may_be_data_set(pattern) and not is_file_name:
-            path = Path(hub.download_data_set(pattern))
-        walk = self.walk_class()
-        matches = [path] if path.exists() else walk.glob(str(path))
+        path, walk = _local_path(pattern), self.walk_class()
+        matches = walk.matches(path)
         if not matches:
             raise StokerError(
                 "No file, folder or prepared store matches {pattern}.", pattern=pattern

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+
 from stoker.config.settings import DataSettings, Settings
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow
@@ -158,7 +160,7 @@ class ExampleBuilder:
                 examples = [Example(row._replace(turns=t.turns), next(encoded)) for t in texts]
                 for example in self._fit(examples, is_huge):
                     has_examples = True
-                    yield example
+                    yield _with_loss_everywhere(example) if self.data.train_on_prompt else example
         if has_examples and not has_prompts:
             raise StokerError(
                 "{file} holds the assistant's turns alone, which is text for pretraining. Name "
@@ -198,6 +200,8 @@ class ExampleBuilder:
 
     def _render(self, row: Row) -> tuple[Row, list[Rendered], bool] | None:
         """Returns the row, its examples' text, and whether a huge text in it was clipped."""
+        if self.data.mask_history:
+            row = row._replace(turns=_with_history_masked(row.turns))
         if not (turns := self._answered_turns(row)):
             return None
         clipped, is_huge = self._clipped(turns)
@@ -312,6 +316,16 @@ class ExampleBuilder:
         if has_lost and fitted:
             self.tally.add("lost_answers", self.place(row))
         return fitted
+
+
+def _with_history_masked(turns: Sequence[Turn]) -> list[Turn]:
+    last = max((index for index, turn in enumerate(turns) if turn.is_answer), default=0)
+    return [*(turn._replace(trained=False) for turn in turns[:last]), *turns[last:]]
+
+
+def _with_loss_everywhere(example: Example) -> Example:
+    ids = example.encoded.ids
+    return example._replace(encoded=Encoded(ids, np.arange(len(ids)) > 0))
 
 
 def _count_targets(turns: Sequence[Turn]) -> int:

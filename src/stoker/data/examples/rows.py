@@ -10,11 +10,12 @@ from stoker import console
 from stoker.config.settings import DataSettings
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow, ColumnTemplate
+from stoker.data.datasets import RowReader, first_records
 from stoker.data.examples import messages, shapes
 from stoker.data.examples.shapes import Shapes, WrongKindOfData, starts_with_turns
 from stoker.data.examples.turns import Turn, holds_something
 from stoker.data.pretrain.documents import name_files, refuse_unless_skipping
-from stoker.data.readers import Columns, Record, is_plain_text, read_records
+from stoker.data.readers import Columns, Record, is_plain_text
 from stoker.errors import StokerError
 from stoker.i18n import Message, message_of
 
@@ -55,7 +56,7 @@ def first_record(file: Path, columns: Columns, data: DataSettings) -> Record | N
     """Returns None if it cannot be read. The reason is reported when the whole file is read."""
     with (
         contextlib.suppress(StokerError),
-        contextlib.closing(read_records(file, columns, data)) as records,
+        contextlib.closing(first_records(file, columns, data)) as records,
     ):
         return next((record for record in itertools.islice(records, 1) if not record.problem), None)
     return None
@@ -82,7 +83,7 @@ def detect_format(files: Sequence[Path], data: DataSettings) -> str:
     formats = set()
     is_empty = len(tables) == len(files)
     for file in tables:
-        with contextlib.closing(read_records(file, columns, data)) as records:
+        with contextlib.closing(first_records(file, columns, data)) as records:
             for record in records:
                 is_empty = False
                 if record.problem:
@@ -129,7 +130,7 @@ def detect_settings(file: Path, parser: Shapes) -> dict[str, Any]:
 
     settings = parser.implied_settings(first.values)
     if settings["format"] == "pairs":
-        with contextlib.closing(read_records(file, parser.columns, data)) as records:
+        with contextlib.closing(first_records(file, parser.columns, data)) as records:
             if _has_chat_row(records, parser, format_of):
                 return {"format": "chat"}
     return settings
@@ -149,7 +150,7 @@ def read_rows(
     files: Sequence[Path], parser: Shapes, account: Account, label: str
 ) -> Generator[Row, None, None]:
     """Yields every row, broken ones too, under a progress bar with this label."""
-    bytes_done = 0
+    bytes_done, reader = 0, RowReader(files, parser.columns, parser.data, account)
     with console.progress_bar(label, sum(file.stat().st_size for file in files)) as show:
 
         def on_position(position: int) -> None:
@@ -160,7 +161,7 @@ def read_rows(
                 raise StokerError(
                     "{file} is plain text, with no source and target to learn from.", file=file
                 )
-            for record in read_records(file, parser.columns, parser.data, on_position):
+            for record in reader.records(file, on_position):
                 try:
                     yield _row(file, record, parser, account)
                 except BadRow as error:

@@ -11,6 +11,7 @@ import numpy as np
 from stoker import console
 from stoker.config.settings import DataSettings, Settings
 from stoker.data.cache import Cache
+from stoker.data.datasets import for_validation
 from stoker.data.examples.building import ROWS_AT_ONCE, ExampleBuilder
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.store import ExampleStore
@@ -112,10 +113,13 @@ def open_examples(
             raise StokerError(
                 "data.{name} is for plain text, and not for pairs or chats.", name=name
             )
+    if data.train_on_prompt and (data.mask_history or builder_class is not ExampleBuilder):
+        raise StokerError("data.train_on_prompt is only for SFT, and without data.mask_history.")
 
     def build(files: Sequence[Path], is_training: bool = False) -> Selection:
+        reading = settings if is_training else replace(settings, data=for_validation(data))
         encoder = encoder_for(tokenizer, data)
-        store = cache.examples(builder_class.for_run(files, settings, encoder))
+        store = cache.examples(builder_class.for_run(files, reading, encoder))
         store.account.show(has_rewards=store.has_columns)
         serve_as_trained(encoder, store.tally, data, is_training)
         return Selection.whole(store, builder_class.examples_per_row)
@@ -129,7 +133,7 @@ def open_examples(
     encoder = encoder_for(tokenizer, data)  # The rows may have changed the template.
     if eval_files:
         return ExampleSet(tokenizer, encoder, everything, build(eval_files))
-    is_held_out = _held_out(everything.column("source_hash"))
+    is_held_out = _held_out(everything.column("source_hash"), data.val_size)
     is_held_out &= settings.eval.tokens != 0
     return ExampleSet(tokenizer, encoder, everything[~is_held_out], everything[is_held_out])
 
@@ -147,11 +151,17 @@ def sampled_lengths(
     return []
 
 
-def _held_out(hashes: np.ndarray) -> np.ndarray:
+def _held_out(hashes: np.ndarray, val_size: float | None = None) -> np.ndarray:
     """Holds out by source hash, so that rows with the same source never straddle the split."""
     count = len(hashes)
     target = max(HELD_OUT_FRACTION * count, min(SMALL_SET_FRACTION * count, ENOUGH_HELD_OUT), 1)
     target = min(target, MAX_HELD_OUT)
+    if val_size:
+        target = val_size if val_size >= 1 else round(val_size * count, 6)
+        if target > count - 1:
+            raise StokerError(
+                "data.val_size would hold out all {count:,} example(s). Lower it.", count=count
+            )
     _, group, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     sizes[sizes > min(2 * target, count / 2)] = 0  # A source with this many rows stays in training.
     return ((sizes > 0) & (np.cumsum(sizes) - sizes < target))[group]

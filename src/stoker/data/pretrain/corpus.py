@@ -10,6 +10,7 @@ import numpy as np
 from stoker import console
 from stoker.config.settings import DataSettings, TokenizerSettings
 from stoker.data.cache import Cache
+from stoker.data.datasets import for_validation
 from stoker.data.pretrain.documents import Documents
 from stoker.data.pretrain.store import Span, Store, complement, split_bounds, store_file
 from stoker.data.pretrain.windows import (
@@ -145,10 +146,12 @@ def open_corpus(
             "data.split takes up to three parts, for training, validation and test, such as "
             "949 50 1. The first cannot be 0, and it cannot be combined with data.eval_path."
         )
+    if data.val_size:
+        raise StokerError("data.val_size is for pairs and chats. For plain text, give data.split.")
     sources, validation_files = find_sources(data.path, data, separately=bool(data.weights))
     eval_sources: list[Source] = [Documents(validation_files, data)] if validation_files else []
     if data.eval_path:
-        eval_sources, _ = find_sources(data.eval_path, data, "validation")
+        eval_sources, _ = find_sources(data.eval_path, for_validation(data), "validation")
     if both := _raw_files(sources) & _raw_files(eval_sources):
         console.note(
             tr(
@@ -202,6 +205,12 @@ def find_sources(
 
     for path in require_paths(paths):
         if prefix := store_prefix(path):
+            if data.max_samples or data.layouts:
+                raise StokerError(
+                    "{prefix} is tokenised already. Give data.max_samples and data.layouts to "
+                    "`stoker prepare` instead.",
+                    prefix=prefix,
+                )
             sources.append(Store(prefix))
         elif separately:
             add_corpus([path])

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,11 @@ from stoker.config.settings import DataSettings
 from stoker.data import legacy
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow, ColumnTemplate, text_problem
+from stoker.data.datasets import RowReader, first_records
 from stoker.data.examples.chat_template import ChatTemplate
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.pieces import Piece, without_endings, without_start
-from stoker.data.readers import Columns, Record, is_plain_text, read_records
+from stoker.data.readers import Columns, Record, is_plain_text
 from stoker.data.readers.base import ColumnKind, place_message
 from stoker.data.tokenizer.base import Tokenizer, any_of
 from stoker.errors import StokerError
@@ -126,10 +127,14 @@ class Documents:
     def read(self, label: str) -> Iterator[Text]:
         """Reads all the files once, under a progress bar with this label."""
         self.left_out, self.account = LeftOut(), Account()
+        reader = RowReader(
+            self.files, self.text_columns.columns_to_read(), self.settings, self.account
+        )
         bytes_done, has_text = 0, False
         with console.progress_bar(label, self.bytes_on_disk) as show:
             for file in self.files:
-                for text in self._read_file(file, lambda read, done=bytes_done: show(done + read)):
+                records = reader.records(file, lambda read: show(bytes_done + read))  # noqa: B023
+                for text in self._texts(file, records):
                     has_text = True
                     yield text
                 bytes_done += file.stat().st_size
@@ -142,21 +147,20 @@ class Documents:
         """Reads only the start of the first files, which is enough for `stoker plan`."""
         framing = self.framing(tokenizer) if tokenizer else None
         for file in self.files[:SAMPLED_FILES]:
-            texts = list(itertools.islice(self._read_file(file, lambda _: None), SAMPLED_TEXTS))
+            records = first_records(file, self.text_columns.columns_to_read(), self.settings)
+            texts = list(itertools.islice(self._texts(file, records), SAMPLED_TEXTS))
             if framing:
                 list(framing.passages(texts, self.account))  # It fills the account.
         return self.account
 
-    def _read_file(self, file: Path, on_position: Callable[..., None]) -> Iterator[Text]:
+    def _texts(self, file: Path, records: Iterable[Record]) -> Iterator[Text]:
         if len(self.text_columns.names) > 1 and is_plain_text(file, self.settings):
             raise StokerError(
                 "{file} is plain text, and has none of the columns of data.text.", file=file
             )
         inside_document = False
         last_columns = None
-        for record in read_records(
-            file, self.text_columns.columns_to_read(), self.settings, on_position
-        ):
+        for record in records:
             if record.columns is not last_columns:
                 last_columns = record.columns
                 self.account.add_columns(last_columns.name_in_file.values(), last_columns.others)
