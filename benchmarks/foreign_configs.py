@@ -93,7 +93,11 @@ def write_model(folder, configs):
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = LlamaConfig(
-        len(tokenizer), num_hidden_layers=1, bos_token_id=None, eos_token_id=None, **shape
+        vocab_size=len(tokenizer),
+        num_hidden_layers=1,
+        bos_token_id=None,
+        eos_token_id=None,
+        **shape,
     )
     LlamaForCausalLM(config).save_pretrained(folder)
 

@@ -52,9 +52,9 @@ TABLE = Table(
     lacking="""
         qat quantization gptq use_onebitllms nvfp4_merge_aware dsv4_fp4_grouped_mode llmcompressor
         model_quantization_config* lora_modules_to_save lora_target_parameters lora_*_pattern peft
-        peft_layer* peft_init_lora_weights peft_trainable_token_indices relora lisa_n_layers use_eaft
-        diffusion ebft trl vllm reward_model process_reward_model num_labels trainer_cls use_ray
-        ray_* dataset_exact_deduplication curriculum_sampling sample_packing_sequentially
+        peft_layer* peft_init_lora_weights peft_trainable_token_indices relora lisa_n_layers
+        use_eaft diffusion ebft trl vllm reward_model process_reward_model num_labels trainer_cls
+        use_ray ray_* dataset_exact_deduplication curriculum_sampling sample_packing_sequentially
         min_sample_len default_system_message added_tokens_overrides fix_untrained_tokens
         embedding_lr* lr_groups lr_quadratic_warmup cosine_constant_lr_ratio base_model_config
         overrides_of_model_config rope_scaling dpo_label_smoothing dpo_use_weighting hub_model_id

@@ -1,4 +1,4 @@
-"""Reading another tool's keys so that each is translated, listed as having no effect, or refused."""
+"""Reading another tool's keys. Each is translated, listed as having no effect, or refused."""
 
 import fnmatch
 import json

@@ -21,15 +21,16 @@ TABLE = Table(
         **dict.fromkeys(("load_best_model_at_end", "early_stopping_patience")),
     },
     no_effect="""
-        do_eval overwrite_output_dir run_name project trackio_* logging_* log_level* log_on_each_node
-        disable_tqdm include_* eval_strategy eval_delay eval_on_start eval_accumulation_steps
-        eval_do_concat_batches eval_use_gather_object batch_eval_metrics per_device_eval_batch_size
-        prediction_loss_only metric_for_best_model greater_is_better save_strategy save_only_model
-        save_on_each_node save_safetensors enable_jit_checkpoint hub_* dataloader_* ddp_* fsdp_*
-        accelerator_config remove_unused_columns label_names length_column_name group_by_length
-        gradient_checkpointing_kwargs activation_checkpointing_kwargs activation_offloading tf32
-        bf16_full_eval fp16_full_eval torch_compile* torch_empty_cache_steps use_liger_kernel
-        liger_* use_cache auto_find_batch_size full_determinism skip_memory_metrics debug
+        do_eval overwrite_output_dir run_name project trackio_* logging_* log_level*
+        log_on_each_node disable_tqdm include_* eval_strategy eval_delay eval_on_start
+        eval_accumulation_steps eval_do_concat_batches eval_use_gather_object batch_eval_metrics
+        per_device_eval_batch_size prediction_loss_only metric_for_best_model greater_is_better
+        save_strategy save_only_model save_on_each_node save_safetensors enable_jit_checkpoint hub_*
+        dataloader_* ddp_* fsdp_* accelerator_config remove_unused_columns label_names
+        length_column_name group_by_length gradient_checkpointing_kwargs
+        activation_checkpointing_kwargs activation_offloading tf32 bf16_full_eval fp16_full_eval
+        torch_compile* torch_empty_cache_steps use_liger_kernel liger_* use_cache
+        auto_find_batch_size full_determinism skip_memory_metrics debug
         restore_callback_states_from_checkpoint average_tokens_across_devices local_rank
         trust_remote_code attn_implementation low_cpu_mem_usage cache_dir dataset_num_proc
         pad_to_multiple_of precompute_ref_*
