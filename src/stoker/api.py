@@ -208,7 +208,9 @@ def _read_arguments(
     saved = run.settings() if run.has_begun() else Settings()
     require_libraries(user_settings.get("log.trackers", saved.log.trackers) or ())
     version = user_settings.get("data.reader_version", saved.data.reader_version)
-    lines = {name: json_lines(table, name, version) for name, table in rows.items()}
+    lines: dict[str, Iterable[str]] = {
+        name: json_lines(table, name, version) for name, table in rows.items()
+    }
     return folder, user_settings, lines
 
 

@@ -57,7 +57,7 @@ TABLE = Table(
         use_ray ray_* dataset_exact_deduplication curriculum_sampling sample_packing_sequentially
         min_sample_len default_system_message added_tokens_overrides fix_untrained_tokens
         embedding_lr* lr_groups lr_quadratic_warmup cosine_constant_lr_ratio base_model_config
-        overrides_of_model_config rope_scaling dpo_label_smoothing dpo_use_weighting hub_model_id
+        overrides_of_model_config rope_scaling dpo_label_smoothing dpo_use_weighting
         dpo_loss_weights use_pose scaling_softmax
     """,
     aliases={

@@ -18,7 +18,7 @@ TABLE = Table(
         **dict.fromkeys(("use_cpu", "gradient_checkpointing")),
         **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "ddp_timeout", "report_to")),
         **dict.fromkeys(("logging_steps", "eval_steps", "save_steps", "save_total_limit")),
-        **dict.fromkeys(("load_best_model_at_end", "early_stopping_patience")),
+        **dict.fromkeys(("load_best_model_at_end", "early_stopping_patience", "push_to_hub")),
     },
     no_effect="""
         do_eval overwrite_output_dir run_name project trackio_* logging_* log_level*
@@ -36,7 +36,7 @@ TABLE = Table(
         pad_to_multiple_of precompute_ref_*
     """,
     lacking="""
-        label_smoothing_factor neftune_noise_alpha optim_args optim_target_modules push_to_hub
+        label_smoothing_factor neftune_noise_alpha optim_args optim_target_modules
         parallelism_config ignore_data_skip do_predict predict_with_generate loraplus_lr_ratio
     """,
     fixed={"do_train": True, "train_sampling_strategy": "random", "model_revision": "main"},
@@ -235,6 +235,8 @@ def _logs_and_checkpoints(keys: Keys) -> None:
             add_tracker(keys, name, "report_to")
         elif name.lower() not in ("none", "tensorboard"):  # Every run writes TensorBoard's files.
             keys.differs("report_to", Message("nothing is sent to {name}", name=name))
+    if keys.value("push_to_hub", bool):
+        keys.differs("push_to_hub", Message("nothing is sent to {name}", name="Hugging Face"))
     if keys.value("load_best_model_at_end", bool):
         how = Message("the best checkpoint is kept; choose it with --checkpoint best")
         keys.differs("load_best_model_at_end", how)

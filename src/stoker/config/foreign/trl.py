@@ -54,7 +54,7 @@ TABLE = Table(
         "tokenizer_name_or_path": "tokenizer_name",
     },
 )
-_LOSSES = {
+_LOSSES: dict[str, dict[str, str | None]] = {
     "sft": {"nll": None, "chunked_nll": None},
     "dpo": {"sigmoid": "sigmoid", "ipo": "ipo"},
     "grpo": {"dapo": None},

@@ -1,9 +1,7 @@
 """Reading a corpus document by document, and giving each its start and end tokens."""
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +15,13 @@ from stoker.data.datasets import RowReader, first_records
 from stoker.data.examples.chat_template import ChatTemplate
 from stoker.data.examples.encoding import Encoder
 from stoker.data.examples.pieces import Piece, without_endings, without_start
+from stoker.data.pretrain.left_out import LeftOut
 from stoker.data.readers import Columns, Record, is_plain_text
 from stoker.data.readers.base import ColumnKind, place_message
 from stoker.data.tokenizer.base import Tokenizer, any_of
 from stoker.errors import StokerError
-from stoker.i18n import Message, catalogue, current_language, message_of
+from stoker.i18n import Message, message_of
 
-MAX_EXAMPLES = 3
 SAMPLED_FILES, SAMPLED_TEXTS = 20, 100
 
 EDGE_CHARS = 200  # A templated chat has a special token this near its start or its end.
@@ -34,54 +32,6 @@ class Text(NamedTuple):
 
     text: str
     ends_document: bool
-
-
-@dataclass
-class LeftOut:
-    """Counts the rows that gave no document. It is stored in PREFIX.json, in English."""
-
-    empty: int = 0
-    broken: int = 0
-    examples: list[str] = field(default_factory=list)
-
-    def add_example(self, file: Path, place: str, reason: str) -> None:
-        if len(self.examples) < MAX_EXAMPLES:
-            self.examples.append(f"{file}, {place}: {reason}")
-
-    def describe(self) -> Message | None:
-        counts = []
-        if self.empty:
-            counts.append(Message("{count:,} empty document(s)", count=self.empty))
-        if self.broken:
-            counts.append(Message("{count:,} broken line(s)", count=self.broken))
-        if not counts:
-            return None
-        examples = Message().join("\n  " + _example_message(text) for text in self.examples)
-        what = Message(" and ").join(counts)
-        return Message("Left out {what}, for example:{examples}", what=what, examples=examples)
-
-
-def _example_message(example: str) -> str:
-    """Makes a stored example translatable again."""
-    match = re.fullmatch(r"(.*?, )((?:line|row) \d.*?): (.*)", example, re.DOTALL)
-    if not match or current_language() == "en":
-        return example
-    place, reason = place_message(match[2]), _as_message(match[3])
-    return match[1] + Message("{path}: {error}", path=place, error=reason)
-
-
-def _as_message(english: str) -> str:
-    """Finds the catalogue's template that gave this text. Other text is returned as it is."""
-    for template in sorted(catalogue(current_language()), key=len, reverse=True):
-        parts = re.split(r"\{(\w+)\}", template)
-        literals, fields = parts[::2], parts[1::2]
-        has_words = len("".join(literals)) >= len("no text")  # the shortest reason
-        if not (has_words and all(literal in english for literal in literals)):
-            continue
-        if match := re.fullmatch("(.*?)".join(map(re.escape, literals)), english, re.DOTALL):
-            values = dict(zip(fields, map(_as_message, match.groups()), strict=True))
-            return Message(template, **values)
-    return english
 
 
 class TextColumns:

@@ -14,8 +14,8 @@ import numpy as np
 
 from stoker import files
 from stoker.data.account import Account
-from stoker.data.pretrain.documents import LeftOut
 from stoker.data.pretrain.indexed import BLOCK, IndexedTokens
+from stoker.data.pretrain.left_out import LeftOut
 from stoker.data.shuffle import mix
 from stoker.errors import StokerError, require_version
 
