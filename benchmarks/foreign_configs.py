@@ -148,12 +148,26 @@ def with_stand_ins(config, model, folder):
     return config
 
 
+def with_local_data(config, checkout, folder):
+    """For LLaMA-Factory, whose demo files are real. The few data sets on the hub are Alpaca's."""
+    entries = dataset_info(config, checkout)
+    if all("file_name" in entry for entry in entries.values()):
+        return {}
+    (folder / "rows.json").write_text(json.dumps(list(stand_in_rows({"type": "alpaca"}))))
+    for entry in entries.values():
+        entry.pop("hf_hub_url", None)
+        name = entry.get("file_name")
+        entry["file_name"] = str(checkout / "data" / name) if name else "rows.json"
+    (folder / "dataset_info.json").write_text(json.dumps(entries))
+    return {"dataset_dir": str(folder)}
+
+
 def run(config, checkout, model, folder):
     """Returns the error's lines, or none if the example ran, and the keys noted as approximate."""
     from stoker import cli
     from stoker.config.foreign import translate
 
-    config = with_stand_ins(config, model, folder)
+    config = with_stand_ins(config, model, folder) | with_local_data(config, checkout, folder)
     (file := folder / "config.yaml").write_text(yaml.safe_dump(config))
     words = ["train", "--config", file, "--out", folder / "run", "--train.steps", 2]
     words += ["--data.cache", model.parent / "cache", "--log.trackers", "--log.sample_tokens", 0]
@@ -172,7 +186,7 @@ def run(config, checkout, model, folder):
         if status:
             lines = errors.getvalue().rpartition("Error: ")[2].strip().splitlines()
             return [line.strip() for line in lines[1:] or lines], []
-        differences = translate(config, {}, (), "train", 1).differences
+        differences = translate(config, {}, {}, "train", 1).differences
     return [], [text.split()[0].rstrip(":") for text in differences]
 
 

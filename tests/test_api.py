@@ -92,7 +92,7 @@ def test_keywords_override_a_config_file(corpus, from_file, run):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"learning_rate": 1e-4}, "Stoker calls it optim.lr"),
+        ({"hidden_size": 8}, "Stoker calls it model.width"),
         ({"train": {"stepz": 3}}, "Did you mean train.steps"),
         ({"train": {"steps": 2.5}}, "train.steps: expected a whole number"),
         ({"train": {"steps": True}}, "train.steps: expected a whole number"),

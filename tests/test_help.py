@@ -32,16 +32,8 @@ def test_each_verbs_help_names_real_settings(capsys, verb):
 
 
 def test_foreign_flags_are_all_answered_at_once(stoker):
-    words = ["--output_dir", "x", "--learning_rate=1e-4", "--num-train-epochs", 3, "--bf16"]
-    error = stoker("finetune", *words, status=2).err
-    ours = re.findall(r"Stoker calls it (\S+)\.$", error, re.M)
-    assert ours == ["--out", "optim.lr", "train.epochs", "train.precision"]
-
-
-def test_a_llama_factory_file_is_answered_too(stoker, tmp_path):
-    (config := tmp_path / "sft.yaml").write_text("model_name_or_path: m\ncutoff_len: 512\n")
-    error = stoker("finetune", "--config", config, "--out", tmp_path / "run", status=2).err
-    assert re.findall(r"calls it (\S+)\.$", error, re.M) == ["model.init_from", "train.seq_len"]
+    error = stoker("train", "--hidden_size", 8, "--num-hidden-layers=2", status=2).err
+    assert re.findall(r"Stoker calls it (\S+)\.$", error, re.M) == ["model.width", "model.layers"]
 
 
 def test_a_foreign_value_is_answered(stoker):
@@ -51,7 +43,7 @@ def test_a_foreign_value_is_answered(stoker):
 
 def test_the_answers_name_real_settings():
     named = set(re.findall(r"\b[a-z]+\.[a-z_]+\d?", " ".join(FOREIGN_SETTINGS.values())))
-    assert len(named) > 30
+    assert len(named) > 5
     assert named <= SETTINGS.keys()
 
 
@@ -95,7 +87,7 @@ def test_the_list_of_verbs_in_chinese(stoker, words):
         ("export m n", "unrecognized arguments: n", "无法识别的参数：n"),
         ("eval m --limit 0", "--limit: must be at least 1", "不能小于 1"),
         ("train --optim.lr x", "expected a number", "--optim.lr：应为数字"),
-        ("train --learning_rate 1", "calls it optim.lr", "它在 Stoker 中叫 optim.lr"),
+        ("train --hidden_size 1", "calls it model.width", "它在 Stoker 中叫 model.width"),
         ("train --config absent.yaml", "No such file", "文件或目录不存在"),
         ("generate m --chat", "There is no setting --chat.", "没有 --chat 这个设置"),
         ("import m --vocab-file v", "There is no setting --vocab-file.", "没有 --vocab-file"),

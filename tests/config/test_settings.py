@@ -7,8 +7,8 @@ import pytest
 
 from stoker import console
 from stoker.cli import VERBS, main
-from stoker.cli.flags import Parser, user_settings
-from stoker.config.parsing import config_text
+from stoker.cli.flags import Parser, user_request
+from stoker.config.parsing import SETTINGS, config_text, no_such_settings
 from stoker.config.settings import Settings
 from stoker.errors import StokerError
 
@@ -20,7 +20,8 @@ def parse(tmp_path):
         path.write_bytes(yaml.encode())
         parser = Parser("stoker train")
         parser.add_settings(*only)
-        return user_settings(parser.parse_args(["--config", str(path), *flags.split()]))
+        arguments = parser.parse_args(["--config", str(path), *flags.split()])
+        return user_request(arguments, "train").settings
 
     return parse
 
@@ -112,6 +113,11 @@ def test_bad_yaml(yaml, expected, parse):
     with pytest.raises(StokerError, match=r"run\.yaml") as caught:
         parse(yaml=yaml)
     assert expected in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["optimiser", "optim.beta3", "train.layers_", "path", "lora.r"])
+def test_a_name_is_suggested_only_if_it_is_surely_the_one(name):
+    assert "Did you mean" not in no_such_settings([name], SETTINGS)
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -42,7 +42,7 @@ def read_request(
     if not (foreign_keys or foreign_overrides):
         return Request(apply_overrides(from_file, overrides))
     translation = foreign.translate(
-        foreign_keys, foreign_overrides, {*from_file, *overrides}, verb, ranks or launched_ranks()
+        foreign_keys, foreign_overrides, {**from_file, **overrides}, verb, ranks or launched_ranks()
     )
     if launched_rank() == 0:
         for note in translation.notes():

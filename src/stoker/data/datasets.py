@@ -46,7 +46,9 @@ def datasets_of(files: Sequence[Path], data: DataSettings) -> list[Dataset]:
         own = all_files_of(path) - (seen if len(layouts) == 1 else set())
         seen |= own
         datasets.append(Dataset([file for file in files if file.resolve() in own], layout))
-    return datasets
+    # Files such as a benchmark's belong to no path, and are read as they are.
+    others = [file for file in files if file.resolve() not in seen]
+    return [*datasets, Dataset(others, Layout())] if others else datasets
 
 
 def first_records(file: Path, columns: Columns, data: DataSettings) -> Generator[Record]:
@@ -77,7 +79,9 @@ class RowReader:
         self._copies = [self._copies_of_rows(dataset) for dataset in self.datasets]
         self._rows_read = [0] * len(self.datasets)
 
-    def records(self, file: Path, on_position: Callable[[int], None]) -> Generator[Record]:
+    def records(
+        self, file: Path, on_position: Callable[[int], None] = lambda position: None
+    ) -> Generator[Record]:
         for index, dataset in enumerate(self.datasets):
             if file not in dataset.files:
                 continue

@@ -11,7 +11,8 @@ templates.py        chat templates that are given by name
 To support a key, give it a default in its tool's `Table`, and read it in that file.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from stoker.config.foreign import axolotl, llama_factory, trainer, trl
@@ -27,19 +28,24 @@ def is_foreign(key: str) -> bool:
     return trainer.TABLE.has(key) or any(tool.TABLE.has(key) for tool in TOOLS)
 
 
+def tool_of(*sources: Mapping[str, Any]) -> ModuleType:
+    """Returns the tool that knows most of the first source's keys, or in a tie of the next's."""
+    own_keys = [[key for key in source if not trainer.TABLE.has(key)] for source in sources]
+    return max(TOOLS, key=lambda tool: [sum(map(tool.TABLE.has, keys)) for keys in own_keys])
+
+
 def translate(
     from_file: Mapping[str, Any],
     overrides: Mapping[str, Any],
-    ours: Collection[str],
+    ours: Mapping[str, Any],
     verb: str,
     ranks: int,
 ) -> Translation:
     """Returns the settings that these keys mean, or raises with every key that is refused.
 
-    `ours` names the settings that the user gave in our own spelling, which will override these.
+    `ours` has the settings that the user gave in our own spelling, which will override these.
     """
-    names = [*from_file, *overrides]
-    tool = max(TOOLS, key=lambda tool: sum(map(tool.TABLE.has, names)))
+    tool = tool_of(from_file, overrides)
     translation = Translation(verb, ranks, ours)
     keys = Keys(trainer.TABLE.extended(tool.TABLE), translation, from_file, overrides)
     # A flag or two among our own settings must not bring all the other tool's defaults along.

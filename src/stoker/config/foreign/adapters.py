@@ -22,6 +22,8 @@ def translate_lora(keys: Keys, key: str, all_targets: bool = False) -> None:
     if rank is None:
         keys.refuse(key, Message("it needs {name}", name="lora_r"))
         return
+    if not (rank := keys.translation.overridden.get("lora.rank", rank)):
+        return
     keys.set("lora.rank", rank, key, "lora_r")
     alpha = keys.value("lora_alpha", float) or 2 * rank
     if keys.value("use_rslora", bool):  # Its scale is alpha / sqrt(rank).

@@ -26,6 +26,7 @@ TABLE = Table(
         ),
         **dict.fromkeys((*_PARALLEL_SIZES, "dp_shard_size", "dp_replicate_size")),
         **dict.fromkeys(("wandb_project", "use_swanlab", "swanlab_project")),
+        **dict.fromkeys(("model_quantization_config", "model_quantization_config_kwargs")),
         **dict.fromkeys(("use_mlflow", "mlflow_experiment_name")),
     },
     no_effect="""
@@ -51,14 +52,13 @@ TABLE = Table(
     """,
     lacking="""
         qat quantization gptq use_onebitllms nvfp4_merge_aware dsv4_fp4_grouped_mode llmcompressor
-        model_quantization_config* lora_modules_to_save lora_target_parameters lora_*_pattern peft
-        peft_layer* peft_init_lora_weights peft_trainable_token_indices relora lisa_n_layers
-        use_eaft diffusion ebft trl vllm reward_model process_reward_model num_labels trainer_cls
-        use_ray ray_* dataset_exact_deduplication curriculum_sampling sample_packing_sequentially
-        min_sample_len default_system_message added_tokens_overrides fix_untrained_tokens
-        embedding_lr* lr_groups lr_quadratic_warmup cosine_constant_lr_ratio base_model_config
-        overrides_of_model_config rope_scaling dpo_label_smoothing dpo_use_weighting
-        dpo_loss_weights use_pose scaling_softmax
+        lora_modules_to_save lora_target_parameters lora_*_pattern peft peft_layer*
+        peft_init_lora_weights peft_trainable_token_indices relora lisa_n_layers use_eaft diffusion
+        ebft trl vllm reward_model process_reward_model num_labels trainer_cls use_ray ray_*
+        dataset_exact_deduplication curriculum_sampling sample_packing_sequentially min_sample_len
+        default_system_message added_tokens_overrides fix_untrained_tokens embedding_lr* lr_groups
+        lr_quadratic_warmup cosine_constant_lr_ratio base_model_config overrides_of_model_config
+        rope_scaling dpo_label_smoothing dpo_use_weighting dpo_loss_weights use_pose scaling_softmax
     """,
     aliases={
         "base_model": "model_name_or_path",
@@ -96,9 +96,12 @@ def translate(keys: Keys) -> None:
     if is_dpo:
         _preference_loss(keys)
     _parallelism(keys)
+    if not keys.is_given("gradient_accumulation_steps") and (
+        batch := keys.value("batch_size", int)
+    ):
+        micro_batch = keys.value("per_device_train_batch_size", int, at_least=1)
+        keys.imply("gradient_accumulation_steps", batch // micro_batch)
     trainer.translate(keys, packs=objective == "sft" and keys.is_on("sample_packing"))
-    if keys.is_given("batch_size") and not keys.is_given("gradient_accumulation_steps"):
-        keys.refuse("batch_size", Message("give gradient_accumulation_steps instead"))
     keys.set("train.precision", "fp32" if keys.value("float32", bool) else None, "float32")
     keys.copy("cosine_min_lr_ratio", "schedule.floor")
     _trackers(keys)
@@ -119,6 +122,10 @@ def _model(keys: Keys) -> None:
         _QUANTISATION, keys.raw("bnb_config_kwargs"), "bnb_config_kwargs"
     ).account_for_the_rest()
     keys.copy("fp8", "train.fp8")
+    # Stoker unpacks a quantised base model anyway, and can do nothing else with it.
+    unpacks = str(keys.mapping("model_quantization_config_kwargs").get("dequantize")).lower()
+    if keys.is_on("model_quantization_config") and unpacks != "true":
+        keys.refuse("model_quantization_config")
 
     # Leaving only the vision tower frozen is what Stoker does anyway.
     unfrozen = {re.sub(r"^\^|\.\*$", "", pattern) for pattern in keys.words("unfrozen_parameters")}

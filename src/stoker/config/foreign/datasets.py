@@ -22,14 +22,12 @@ def located(keys: Keys, path: str, subset: str | None, key: str = "split") -> Da
     if not split:
         keys.refuse(key, Message("expected one split, with or without a slice such as [:10%]"))
         return Dataset(path, {})
-    is_one_file = Path(path).expanduser().is_file() or "*" in path
-    if subset and subset != "default" and not is_one_file:
-        path = f"{path}/{subset}"
-    elif split["name"] != "train" and not is_one_file:
-        path = f"{path}/**"
-    # A folder gives its training split unasked. Other splits are found by their files' names.
-    if split["name"] != "train" and not is_one_file:
-        path = f"{path}/{split['name']}[-.]*"
+    if not (Path(path).expanduser().is_file() or "*" in path):
+        folder = None if subset == "default" else subset
+        if split["name"] != "train":  # A folder gives its training split unasked.
+            path = f"{path}/{folder or '**'}/{split['name']}[-.]*"
+        elif folder:
+            path = f"{path}/{folder}"
     return Dataset(path, {"rows": split["rows"]} if split["rows"] else {})
 
 
@@ -45,15 +43,22 @@ def set_datasets(keys: Keys, key: str, datasets: Sequence[Dataset], is_eval: boo
 def set_validation(keys: Keys, key: str) -> None:
     """Holds out the share of rows in `key`. With none, and no other set, nothing is validated."""
     translation = keys.translation
-    named = {*translation.settings, *translation.overridden}
-    if named & {"data.eval_path", "data.val_size", "data.split"}:
+    if any(map(translation.setting, ("data.eval_path", "data.val_size", "data.split"))):
         return
     size = keys.value(key, float, at_least=0)
-    if translation.settings.get("train.objective") != "pretrain":
-        keys.set(*(("data.val_size", size) if size else ("eval.tokens", 0)), key)
+    is_text = translation.settings.get("train.objective") == "pretrain"
+    if not (is_text or size):
+        turn_off_validation(keys, key)
+    elif not is_text:
+        keys.set("data.val_size", size, key)
     elif size >= 1:
         keys.refuse(key, Message("for plain text, give a fraction"))
     else:
         keys.set("data.split", [1 - size, size], key)
         if size:
             keys.differs(key, Message("the last documents are held out, not random ones"))
+
+
+def turn_off_validation(keys: Keys, key: str) -> None:
+    if keys.translation.verb != "eval":  # There the setting would leave nothing to score.
+        keys.set("eval.tokens", 0, key)

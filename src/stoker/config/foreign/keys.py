@@ -2,7 +2,7 @@
 
 import fnmatch
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,7 +50,7 @@ def _matches(key: str, patterns: str) -> bool:
 class Translation:
     verb: str
     ranks: int
-    overridden: Collection[str]  # the settings that the user gave in our own spelling too
+    overridden: Mapping[str, Any]  # the settings that the user gave in our own spelling too
     takes_defaults: bool = True
     tool: str = ""
     out: str | None = None
@@ -58,6 +58,10 @@ class Translation:
     no_effect: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        """Returns the value that one of our settings will have, as far as is known yet."""
+        return self.overridden.get(name, self.settings.get(name, default))
 
     def notes(self) -> Iterator[str]:
         if self.no_effect:
@@ -91,6 +95,10 @@ class Keys:
 
     def is_given(self, key: str) -> bool:
         return self._values.get(key) is not None
+
+    def imply(self, key: str, value: Any) -> None:
+        """Gives a key the value that other keys imply."""
+        self._values[key] = value
 
     def is_null(self, key: str) -> bool:
         return key in self._values and self._values[key] is None
@@ -189,7 +197,8 @@ class Keys:
                 self.translation.no_effect.append(self._name(key))
 
     def _unknown(self, key: str) -> str:
-        known = [*self.table.defaults, *self.table.aliases, *self.table.no_effect.split()]
+        table = self.table
+        known = dict.fromkeys([*table.defaults, *table.aliases, *table.no_effect.split()])
         if meant := surely_meant(key, [name for name in known if "*" not in name]):
             return Message("Stoker does not know this key; it may be {name} misspelled", name=meant)
         return Message("Stoker does not know this key")

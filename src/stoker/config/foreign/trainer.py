@@ -59,7 +59,8 @@ _SCHEDULES = {
 }
 _SCHEDULE_OPTIONS = Table(dict.fromkeys(("min_lr", "min_lr_rate")), fixed={"num_cycles": 0.5})
 _TRACKERS = ("wandb", "swanlab", "mlflow")
-_VERBS = {"pretrain": ("train", "finetune"), "sft": ("train", "finetune"), "dpo": ("train", "dpo")}
+# `train` runs any objective, and each of these verbs only its own.
+_VERB_OF = {"pretrain": "finetune", "sft": "finetune", "dpo": "dpo", "grpo": "grpo"}
 
 
 def translate(keys: Keys, packs: bool = False) -> None:
@@ -74,7 +75,8 @@ def translate(keys: Keys, packs: bool = False) -> None:
 def set_objective(keys: Keys, objective: str, key: str) -> None:
     """Sets the objective that `key` asks for, unless the verb asks for another."""
     verb = keys.translation.verb
-    if verb in ("finetune", "dpo", "grpo") and verb not in _VERBS.get(objective, (objective,)):
+    is_asked = keys.translation.takes_defaults or keys.is_given(key)
+    if is_asked and verb in _VERB_OF.values() and verb != _VERB_OF[objective]:
         reason = Message(
             "this is {objective}, which `stoker {verb}` does not run; use `stoker train`",
             objective=objective,
@@ -98,7 +100,7 @@ def add_tracker(keys: Keys, tracker: str, key: str) -> None:
 
 
 def _length_and_batch(keys: Keys, packs: bool) -> None:
-    settings = keys.translation.settings
+    setting = keys.translation.setting
     if (steps := keys.value("max_steps", int)) > 0:
         keys.set("train.steps", steps, "max_steps")
     else:
@@ -106,9 +108,9 @@ def _length_and_batch(keys: Keys, packs: bool) -> None:
     keys.copy("data_seed" if keys.is_given("data_seed") else "seed", "train.seed")
     names = "per_device_train_batch_size", "gradient_accumulation_steps"
     per_device, accumulation = (keys.value(name, int, at_least=1) for name in names)
-    sharing = settings.get("parallel.tensor", 1) * settings.get("parallel.context", 1)
+    sharing = setting("parallel.tensor", 1) * setting("parallel.context", 1)
     sequences = per_device * accumulation * max(keys.translation.ranks // sharing, 1)
-    if packs and (seq_len := settings.get("train.seq_len")):
+    if packs and (seq_len := setting("train.seq_len")):
         keys.set("train.batch_tokens", sequences * seq_len, *names)
     else:
         keys.set("train.batch_size", sequences, *names)
@@ -151,7 +153,7 @@ def _schedule(keys: Keys) -> None:
         keys.copy("warmup_steps", "schedule.warmup")
     else:
         keys.set("schedule.warmup", keys.value("warmup_ratio", float, below=1), "warmup_ratio")
-    if name == "inverse_sqrt" and keys.translation.settings.get("schedule.warmup") == 0:
+    if name == "inverse_sqrt" and keys.translation.setting("schedule.warmup") == 0:
         keys.refuse(key, Message("Stoker can follow it only with a warm-up"))
 
 
@@ -227,7 +229,7 @@ def _logs_and_checkpoints(keys: Keys) -> None:
         keys.copy("save_total_limit", "checkpoint.keep")
     if keys.is_on("early_stopping_patience"):
         keys.copy("early_stopping_patience", "eval.patience")
-        if "eval.every" not in {*keys.translation.settings, *keys.translation.overridden}:
+        if not keys.translation.setting("eval.every"):
             reason = Message("it counts validations, so give eval_steps as a number of steps")
             keys.refuse("early_stopping_patience", reason)
     for name in keys.words("report_to"):

@@ -1,7 +1,7 @@
 """The keys and defaults of TRL's scripts for SFT, DPO and GRPO."""
 
 from stoker.config.foreign import adapters, trainer
-from stoker.config.foreign.datasets import located, set_datasets
+from stoker.config.foreign.datasets import located, set_datasets, turn_off_validation
 from stoker.config.foreign.keys import Keys, Table
 from stoker.i18n import Message
 
@@ -100,6 +100,8 @@ def _data(keys: Keys, objective: str) -> None:
             held_out = located(keys, name, subset, "dataset_test_split")
             set_datasets(keys, "dataset_test_split", [held_out], is_eval=True)
     keys.copy("validation_file", "data.eval_path")
+    if not (keys.is_on("eval_strategy") or keys.translation.setting("data.eval_path")):
+        turn_off_validation(keys, "eval_strategy")
     keys.copy("dataset_text_field", "data.text")
     keys.copy("tokenizer_name", "tokenizer.path")
     keys.copy("eos_token", "tokenizer.end_token")

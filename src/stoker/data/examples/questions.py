@@ -12,6 +12,7 @@ from stoker import console
 from stoker.config.settings import DataSettings
 from stoker.data.account import Account
 from stoker.data.column_template import BadRow, as_text
+from stoker.data.datasets import RowReader
 from stoker.data.examples.choices import (
     FROM_0,
     LABELS,
@@ -135,7 +136,7 @@ def read_questions(file: Path, data: DataSettings) -> QuestionFile:
         refuse_unless_skipping(data, file, place, problem)
         skipped.append(place)
 
-    records = list(read_records(file, question_columns(data), data))
+    records = list(RowReader([file], question_columns(data), data, account).records(file))
     column = _answer_column(records, data)
     questions, keys = [], []
     for record in records:
