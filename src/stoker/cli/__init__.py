@@ -27,8 +27,7 @@ from stoker.cli import (
     report,
     train,
 )
-from stoker.cli.flags import Parser, user_request
-from stoker.config.parsing import given_config_text
+from stoker.cli.flags import Parser, print_config, user_request
 from stoker.errors import StokerError, Stopped, explaining_os_errors, writing_to
 from stoker.extras import require_transformers
 from stoker.i18n import Message
@@ -144,7 +143,7 @@ def _run(verb: str, words: Sequence[str], is_program: bool) -> int:
         with explaining_os_errors():
             arguments = _parse(verb, words)
             if _only_prints_config(verb, arguments):
-                print(given_config_text(arguments.settings), end="")
+                print_config(arguments.settings)
                 return 0
             if verb not in WITHOUT_TRANSFORMERS:
                 require_transformers()

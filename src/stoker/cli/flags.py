@@ -1,12 +1,13 @@
 """The argument parser that all verbs share: flags for settings, and translated help and errors."""
 
 import argparse
+import codecs
 import contextlib
 import gc
 import re
 import sys
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ from stoker import console
 from stoker.config.foreign import is_foreign
 from stoker.config.parsing import (
     SETTINGS,
+    given_config_text,
     no_such_settings,
     parse_settings,
     value_type,
@@ -243,6 +245,15 @@ def run_training(verb: str, arguments: argparse.Namespace) -> None:
         from stoker import api
 
     getattr(api, verb)(out=arguments.out, lang=arguments.lang, **by_section(arguments.settings))
+
+
+def print_config(settings: Mapping[str, Any]) -> None:
+    print(given_config_text(settings, allow_unicode=prints_unicode()), end="")
+
+
+def prints_unicode() -> bool:
+    """An ASCII locale would print an escape such as \\xe9, which JSON and YAML would misread."""
+    return codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
 
 
 def with_default(help_text: str, default: object) -> str:

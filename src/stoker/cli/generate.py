@@ -1,6 +1,5 @@
 """Continue or answer a prompt, or a file of prompts, formatted as in training."""
 
-import codecs
 import json
 import sys
 from argparse import Namespace
@@ -8,7 +7,14 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from stoker import console
-from stoker.cli.flags import PROMPT_FORMAT_SETTINGS, Parser, importing_torch, path, with_default
+from stoker.cli.flags import (
+    PROMPT_FORMAT_SETTINGS,
+    Parser,
+    importing_torch,
+    path,
+    prints_unicode,
+    with_default,
+)
 from stoker.config.parsing import number
 from stoker.config.settings import Settings
 from stoker.data.column_template import unescaped
@@ -62,10 +68,8 @@ def _answer_file(arguments: Namespace) -> None:
         name: value for name, value in arguments.settings.items() if name in PROMPT_FILE_SETTINGS
     }
     rows = read_prompts(arguments.prompts, Settings.from_flat(file_settings).data)
-    # An ASCII locale would print an escape such as \xe9, which is not valid JSON.
-    must_escape = codecs.lookup(sys.stdout.encoding or "utf-8").name != "utf-8"
     for answer in answer_prompts(_start(arguments), rows):
-        print(json.dumps(answer, ensure_ascii=must_escape), flush=True)
+        print(json.dumps(answer, ensure_ascii=not prints_unicode()), flush=True)
 
 
 # `stoker chat` uses the functions below too.

@@ -3,8 +3,7 @@
 from argparse import Namespace
 
 from stoker import console
-from stoker.cli.flags import Parser, importing_torch
-from stoker.config.parsing import given_config_text
+from stoker.cli.flags import Parser, importing_torch, print_config
 from stoker.config.settings import CheckpointSettings, by_section
 from stoker.convert.megatron.shape import family_of
 from stoker.environment import launched_rank, launched_ranks
@@ -90,7 +89,7 @@ def run(arguments: Namespace) -> None:
 
     if arguments.print_config:
         _print_notes(notes)
-        print(given_config_text(settings), end="")
+        print_config(settings)
         return
     if not save:
         raise StokerError("`stoker megatron` needs --save, to know where to write.")

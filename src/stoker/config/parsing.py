@@ -116,11 +116,11 @@ def config_text(settings: Settings) -> str:
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
-def given_config_text(values: Mapping[str, Any]) -> str:
+def given_config_text(values: Mapping[str, Any], allow_unicode: bool) -> str:
     """Writes only these settings, as a file for `--config`."""
     in_order = {name: values[name] for name in SETTINGS if name in values}
     tree = {"version": CONFIG_VERSION, **by_section(in_order)}
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=allow_unicode)
 
 
 class _TextLoader(yaml.BaseLoader):

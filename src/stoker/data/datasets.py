@@ -53,7 +53,9 @@ def datasets_of(files: Sequence[Path], data: DataSettings) -> list[Dataset]:
 
 def first_records(file: Path, columns: Columns, data: DataSettings) -> Generator[Record]:
     """Yields a file's rows from its start, used or not, to show what kind of data it holds."""
-    layouts = (dataset.layout for dataset in datasets_of([file], data) if dataset.files)
+    # `max_samples` is dropped to spare a walk over every path, for each file that is looked at.
+    datasets = datasets_of([file], replace(data, max_samples=None))
+    layouts = (dataset.layout for dataset in datasets if dataset.files)
     return next(layouts, Layout()).records(file, columns, data)
 
 
@@ -61,11 +63,11 @@ def cache_key(files: Sequence[Path], data: DataSettings) -> list[object]:
     """It is empty if all rows are read as they are, so that earlier caches keep their keys."""
     if not (data.layouts or data.max_samples):
         return []
-    datasets = datasets_of(files, data)
-    return [
-        data.max_samples,
-        *([asdict(d.layout), list(map(files.index, d.files))] for d in datasets),
-    ]
+    numbers = {file: number for number, file in enumerate(files)}
+    parts: list[object] = [data.max_samples]
+    for dataset in datasets_of(files, data):
+        parts += [asdict(dataset.layout), [numbers[file] for file in dataset.files]]
+    return parts
 
 
 class RowReader:
@@ -77,13 +79,14 @@ class RowReader:
         self.columns, self.data, self.account = columns, data, account
         self.datasets = datasets_of(files, data)
         self._copies = [self._copies_of_rows(dataset) for dataset in self.datasets]
+        self._files = [set(dataset.files) for dataset in self.datasets]
         self._rows_read = [0] * len(self.datasets)
 
     def records(
         self, file: Path, on_position: Callable[[int], None] = lambda position: None
     ) -> Generator[Record]:
         for index, dataset in enumerate(self.datasets):
-            if file not in dataset.files:
+            if file not in self._files[index]:
                 continue
             for record in dataset.layout.records(file, self.columns, self.data, on_position):
                 copies = self._copies[index](self._rows_read[index])

@@ -29,10 +29,10 @@ TABLE = Table(
         double_quantization quantization_device_map fp8_* image_* video_* audio_sampling_rate
         crop_to_patches use_audio_in_video freeze_vision_tower freeze_multi_modal_projector
         create_new_adapter swanlab_* profiler_* profile_modules enable_torch_profiler vllm_*
-        sglang_* do_sample temperature top_p top_k num_beams max_new_tokens repetition_penalty
-        length_penalty skip_special_tokens freeze_trainable_* freeze_extra_modules oft_*
-        module_dropout galore_* apollo_* badam_* pissa_iter pissa_convert loraplus_lr_embedding
-        asft_alpha eaft_alpha kt_* kto_* ppo_* reward_model*
+        sglang_* do_sample max_length temperature top_p top_k num_beams max_new_tokens
+        repetition_penalty length_penalty skip_special_tokens freeze_trainable_*
+        freeze_extra_modules oft_* module_dropout galore_* apollo_* badam_* pissa_iter pissa_convert
+        loraplus_lr_embedding asft_alpha eaft_alpha kt_* kto_* ppo_* reward_model*
     """,
     lacking="""
         additional_target pissa_init use_galore use_apollo use_badam use_adam_mini use_muon

@@ -140,7 +140,7 @@ def _schedule(keys: Keys) -> None:
     keys.set("schedule.tail", 1 if name == "linear" else None, key)
     options = keys.part(_SCHEDULE_OPTIONS, keys.raw("lr_scheduler_kwargs"), "lr_scheduler_kwargs")
     floor = options.value("min_lr_rate", float) or 0
-    if (min_lr := options.value("min_lr", float)) and (lr := keys.value("learning_rate", float)):
+    if (min_lr := options.value("min_lr", float)) and (lr := keys.translation.setting("optim.lr")):
         floor = min_lr / lr
     options.account_for_the_rest()
     keys.set("schedule.floor", floor, key, "lr_scheduler_kwargs")
