@@ -12,6 +12,7 @@ from hf_models import write_base
 from transformers import get_scheduler
 
 import stoker as package
+from benchmarks import foreign_configs
 from stoker.config import foreign
 from stoker.config.parsing import read_config
 from stoker.config.settings import Settings
@@ -257,3 +258,14 @@ def test_python_plan_and_eval_read_such_a_file_too(stoker):
     stoker("plan", "--config", "a.yaml")
     printed = stoker("eval", "run", "--config", "a.yaml", "--max_new_tokens", 0).out
     assert "24" in printed
+
+
+@slow
+def test_the_benchmark_counts_what_runs(tmp_path, monkeypatch, capsys):
+    (examples := tmp_path / "examples").mkdir()
+    for number, extra in enumerate(["", "qat: {group_size: 8}", "rl: kto"]):
+        (examples / f"{number}.yaml").write_text(AXOLOTL + extra)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(sys, "argv", ["foreign_configs", str(tmp_path), str(tmp_path / "data")])
+    foreign_configs.main()
+    assert "In all: 1 of 2 run" in capsys.readouterr().out
