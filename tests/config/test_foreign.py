@@ -221,7 +221,13 @@ slow = pytest.mark.slow
         pytest.param(
             LLAMA_FACTORY, "--stage dpo --dataset pairs", "⟦No.<close>⟧", id="dpo", marks=slow
         ),
-        pytest.param(LLAMA_FACTORY, "--stage pt --dataset text", "", id="pt", marks=slow),
+        pytest.param(
+            LLAMA_FACTORY,
+            "--stage pt --dataset text --max_samples 150",
+            "50 left out",
+            id="pt",
+            marks=slow,
+        ),
         pytest.param(
             LLAMA_FACTORY,
             "--template default --packing --eval_dataset sums --max_samples 5",

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -47,8 +47,9 @@ def write_store(
         indexed.write_index(partial["idx"], dtype, partial["rows"], DOCUMENT_ROW)
         info = writer.info(partial["rows"])
         info.left_out = documents.left_out
-        text_account.add_columns(documents.account.used, documents.account.unused)
-        info.account = text_account
+        info.account = replace(
+            documents.account, spellings=text_account.spellings, templated=text_account.templated
+        )
         partial["json"].write_text(info.to_json())
         partial["rows"].unlink()
         if with_tokenizer:
