@@ -21,6 +21,7 @@ from stoker.models.native.fast_path import (
     is_one_graph,
     set_compute_dtype,
 )
+from stoker.models.precision import store_in_bf16
 
 
 def build_model(parallelism: Parallelism) -> CausalLM:
@@ -44,6 +45,8 @@ def build_meta_model(parallelism: Parallelism) -> Decoder:
     """Builds the model on the meta device, and sets `parallelism.pipeline` if there is one."""
     settings, compute = parallelism.settings, parallelism.compute
     model, parallelism.pipeline = _split_decoder(parallelism, frozen=False)
+    if settings.train.weight_bits == 16:
+        store_in_bf16(model)
     if settings.train.fast_path:
         apply_fast_path(model, settings.train, compute)
     # The compiler recomputes less if it sees `checkpoint`, but a graph break inside one would

@@ -72,7 +72,9 @@ def linear_cross_entropy(
         working_weight = F.pad(working_weight.to(hidden.dtype), (0, 0, 0, padding))
     default_loss = _cpu_chunk_loss if hidden.is_cpu else stable_chunk_loss
     chunk_loss = _soft_capped(softcap) if softcap else chunk_loss or default_loss
-    chunked = _ChunkedLoss(working_weight, len(weight), targets, rows, chunk_loss)
+    # The gradient of a bf16 weight ends in bf16 anyway, and an fp32 one would be twice its size.
+    grad_dtype = torch.bfloat16 if weight.dtype == hidden.dtype == torch.bfloat16 else torch.float32
+    chunked = _ChunkedLoss(working_weight, len(weight), targets, rows, chunk_loss, grad_dtype)
     if per_token:
         return _TokenLosses.apply(hidden, weight, chunked)
     return _SummedLoss.apply(hidden, weight, chunked, torch.is_grad_enabled())
@@ -128,6 +130,7 @@ class _ChunkedLoss:
     targets: Tensor
     chunk_rows: int
     chunk_loss: ChunkLoss
+    grad_dtype: torch.dtype  # of the weight's gradient
 
     def __call__(
         self, hidden: Tensor, needs_grad: tuple[bool, ...], row_scales: Tensor | None = None
@@ -138,7 +141,7 @@ class _ChunkedLoss:
         grad_hidden = torch.empty_like(hidden) if needs_grad[0] else None
         grad_weight = None
         if needs_grad[1]:
-            grad_weight = torch.zeros_like(weight[:vocab_size], dtype=torch.float32)
+            grad_weight = torch.zeros_like(weight[:vocab_size], dtype=self.grad_dtype)
         use_onednn = can_use_onednn(hidden, weight)
 
         def logits_of(rows: Tensor) -> Tensor:
@@ -175,8 +178,8 @@ def _add_weight_gradient(
     """`total += grad_logits.T @ rows`: [vocabulary, width] += [vocabulary, n] @ [n, width]."""
     if use_onednn:
         add_onednn_weight_gradient(total, grad_logits, rows)
-    elif grad_logits.dtype == torch.float32:
-        total.addmm_(grad_logits.T, rows)
+    elif grad_logits.dtype == total.dtype:
+        total.addmm_(grad_logits.T[: len(total)], rows.to(total.dtype))
     elif grad_logits.dtype == torch.bfloat16:
         total += (grad_logits.T @ rows.bfloat16())[: len(total)]
     else:

@@ -175,7 +175,10 @@ class RMSNorm(nn.Module):
 
 
 class WorkingWeights:
-    """Gives each fp32 master weight a 16-bit copy, so that it is cast only once per step."""
+    """Gives each fp32 master weight a 16-bit copy, so that it is cast only once per step.
+
+    A weight that is stored in 16 bits gets none, since the copy would take as much again.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._masters: list[Tensor] = []
@@ -183,7 +186,7 @@ class WorkingWeights:
         for module in model.modules():
             if not isinstance(module, CastWeight | Head) or not module.weight.is_floating_point():
                 continue
-            if module.weight.dtype != module.compute_dtype:
+            if module.weight.dtype == torch.float32 != module.compute_dtype:
                 master, dtype = module.weight.detach(), module.compute_dtype
                 if isinstance(module, Head):
                     shape = padded_vocab_size(len(master)), master.size(1)

@@ -139,7 +139,9 @@ class Recorder:
         if scales is not None and self.reads_health:
             norms = weights.layer_gradient_norms(self.parameters, 1.0 if unscaled else loss_scale)
             self.add(scales | norms)
-            self._updates = weights.UpdateSizes(self.parameters) if will_update else None
+            self._updates = (
+                weights.UpdateSizes(self.parameters, self.optimizers) if will_update else None
+            )
 
     def cancel_update(self) -> None:
         """Cancels the measurement of an update that was skipped after all."""

@@ -61,9 +61,16 @@ def moment_norms(
         (f"{MOMENT_TAGS[key]}/{name}", moment)
         for optimizer in optimizers
         for name, parameter in parameters.items()
-        for key, moment in optimizer.state.get(parameter, {}).items()
+        for key, moment in _moments(optimizer, parameter).items()
         if key in MOMENT_TAGS and isinstance(moment, Tensor)
     )
+
+
+def _moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Any]:
+    """An optimizer whose state is quantised offers tensors that have the true moments' norms."""
+    if hasattr(optimizer, "moments_for_norms"):
+        return optimizer.moments_for_norms(parameter)
+    return optimizer.state.get(parameter, {})
 
 
 def stable_ranks(parameters: Mapping[str, Tensor], iterations: int) -> dict[str, float]:
@@ -109,7 +116,11 @@ class UpdateSizes:
     Create it before the step and read it after. It copies only a sample of each weight.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], optimizers: Iterable[torch.optim.Optimizer]
+    ) -> None:
+        # Stochastic rounding leaves most weights as they were in a step, and yet loses nothing.
+        self._can_lose = not any(getattr(o, "rounds_stochastically", False) for o in optimizers)
         self._before = {
             name: (weight, _sample(weight).to(torch.float32, copy=True), _sample(weight.grad) != 0)
             for name, weight in parameters.items()
@@ -139,7 +150,8 @@ class UpdateSizes:
             change_square, weight_square, lost, with_gradient = totals.tolist()
             if weight_square:
                 values[f"update_ratio{suffix}"] = math.sqrt(change_square / weight_square)
-            values[f"lost_updates{suffix}"] = lost / max(with_gradient, 1)
+            if self._can_lose:
+                values[f"lost_updates{suffix}"] = lost / max(with_gradient, 1)
         return values
 
 

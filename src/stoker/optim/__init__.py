@@ -1,1 +1,1 @@
-"""The optimizers (Muon and AdamW), learning-rate schedules and fp16 loss scaling."""
+"""The optimizers (Muon and AdamW), their leaner storage, schedules and fp16 loss scaling."""

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from stoker.config.settings import OptimSettings
+from stoker.data.shuffle import derive_seed
 from stoker.dtensor import local
 from stoker.models.causal_lm import CausalLM
 from stoker.monitor.selection import layer_of
+from stoker.optim.adamw import LeanAdamW
+from stoker.optim.lean import LeanOptimizer
 from stoker.optim.muon import Muon
 
 # Muon's momentum rises linearly over the first steps, as in nanochat.
@@ -41,7 +44,6 @@ class Optimizers:
             by_layer[layer_of(name) if offloaded else ""].append(parameter)
         for parameters in by_layer.values():
             for optimizer in self._build_optimizers(parameters, settings, muon_dtype):
-                _create_state(optimizer)
                 if offloaded:
                     offload(optimizer)
                 self.optimizers.append(optimizer)
@@ -70,13 +72,15 @@ class Optimizers:
             groups = for_muon if role == "matrix" and settings.name == "muon" else for_adamw
             groups.append({"params": parameters, "peak_lr": peak_lr, "weight_decay": decay})
         if for_muon:
-            yield Muon(for_muon, iteration_dtype=muon_dtype)
+            yield Muon(for_muon, iteration_dtype=muon_dtype, state_bits=settings.state_bits)
         if for_adamw:
-            betas = settings.beta1, settings.beta2
-            yield torch.optim.AdamW(for_adamw, betas=betas, eps=settings.eps, fused=True)
+            yield _adamw(for_adamw, settings)
 
-    def step(self, step: int, lr_factor: float, skip: Tensor) -> None:
-        """Updates the weights unless `skip`, which is a tensor so that no GPU sync occurs."""
+    def step(self, step: int, lr_factor: float, skip: Tensor, seed: int = 0) -> None:
+        """Updates the weights unless `skip`, which is a tensor so that no GPU sync occurs.
+
+        Stochastic rounding follows from `seed` and `step`, so a checkpoint needs no random state.
+        """
         if skip.is_mps and skip:  # Fused AdamW on MPS is not known to honour `found_inf`.
             return
         ramp = min(step / MOMENTUM_RAMP_STEPS, 1.0)
@@ -85,6 +89,8 @@ class Optimizers:
                 group["lr"] = group["peak_lr"] * lr_factor
                 if isinstance(optimizer, Muon):
                     group["momentum"] = FIRST_MOMENTUM + ramp * (FINAL_MOMENTUM - FIRST_MOMENTUM)
+            if isinstance(optimizer, LeanOptimizer):
+                optimizer.seed_of = lambda weight: derive_seed(seed, step, self.names[weight])
             optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
             optimizer.step()
         self._wait_for_offloading()
@@ -99,16 +105,19 @@ class Optimizers:
         }
 
 
-def _create_state(optimizer: torch.optim.Optimizer) -> None:
+def _adamw(groups: list[dict[str, Any]], settings: OptimSettings) -> torch.optim.Optimizer:
     """Allocates the state now, so that a checkpoint can be loaded into it and OOM comes early."""
-    for weight in (p for group in optimizer.param_groups for p in group["params"]):
+    betas = settings.beta1, settings.beta2
+    weights = [weight for group in groups for weight in group["params"]]
+    if settings.state_bits == 8 or any(weight.dtype != torch.float32 for weight in weights):
+        return LeanAdamW(groups, betas, settings.eps, settings.state_bits)
+    optimizer = torch.optim.AdamW(groups, betas=betas, eps=settings.eps, fused=True)
+    for weight in weights:
         state = optimizer.state[weight]
-        if isinstance(optimizer, Muon):
-            state["momentum"] = torch.zeros_like(weight)
-        else:
-            state["step"] = torch.zeros((), device=weight.device)
-            state["exp_avg"] = torch.zeros_like(weight)
-            state["exp_avg_sq"] = torch.zeros_like(weight)
+        state["step"] = torch.zeros((), device=weight.device)
+        state["exp_avg"] = torch.zeros_like(weight)
+        state["exp_avg_sq"] = torch.zeros_like(weight)
+    return optimizer
 
 
 def offload(optimizer: torch.optim.Optimizer) -> None:
@@ -127,8 +136,7 @@ def offload(optimizer: torch.optim.Optimizer) -> None:
 
     def fetch(*_: Any) -> None:
         for weight, state, key, host_copy in on_host:
-            state[key] = torch.empty_like(weight)
-            local(state[key]).copy_(local(host_copy), non_blocking=True)
+            state[key] = host_copy.to(weight.device, copy=True, non_blocking=True)
 
     def put_back(*_: Any) -> None:
         for _weight, state, key, host_copy in on_host:

@@ -24,6 +24,7 @@ from stoker.dtensor import (
     stage_rank_and_size,
     with_unsharded_matrices,
 )
+from stoker.optim.lean import LeanOptimizer, as_rows, pieces
 
 # The coefficients of Keller Jordan's quintic. Five iterations bring most singular values to
 # between 0.7 and 1.2.
@@ -71,7 +72,9 @@ def _whitening(gram: Tensor) -> Tensor:
     return product
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(LeanOptimizer):
+    moments = ("momentum",)
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -79,20 +82,17 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         iteration_dtype: torch.dtype = torch.float32,
+        state_bits: int = 32,
     ) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(params, defaults, state_bits)
         self.iteration_dtype = iteration_dtype
-        # As in PyTorch's fused optimizers, the step changes nothing when this tensor is 1.
-        self.found_inf = torch.zeros(())
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            weights = [w for w in group["params"] if w.grad is not None]
-            for buckets in _buckets_by_rank([w for w in weights if w.ndim == 2]):
-                self._update(buckets, group)
-            for experts in (w for w in weights if w.ndim == 3):
-                self._update_experts(experts, group)
+    def update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        for buckets in _buckets_by_rank([w for w in weights if w.ndim == 2]):
+            self._update(buckets, group)
+        for experts in (w for w in weights if w.ndim == 3):
+            self._update_experts(experts, group)
 
     def _update(self, buckets: list[list[Tensor]], group: dict[str, Any]) -> None:
         """Rank r orthogonalises bucket r. Each bucket is communicated as one tensor."""
@@ -131,13 +131,18 @@ class Muon(torch.optim.Optimizer):
 
     def _directions(self, weights: list[Any], momentum: float) -> Tensor:
         """Updates the momentum, and returns this rank's shards of the Nesterov directions."""
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-        buffers = [local(self.state[weight]["momentum"]) for weight in weights]
-        gradients = torch.stack([local(weight.grad) for weight in weights])
+        gradients = torch.stack([local(weight.grad) for weight in weights]).float()
         skipped = self.found_inf.to(gradients.device)
         gradients.masked_fill_(skipped.bool(), 0)  # A factor of zero would not stop a NaN.
+        if self.state_bits == 8:
+            for weight, gradient in zip(weights, map(as_rows, gradients), strict=True):
+                for rows in pieces(weight):
+                    buffer = self.read_moment(weight, "momentum", rows)
+                    buffer = buffer.lerp(gradient[rows], 1 - momentum)
+                    self.write_moment(weight, "momentum", rows, buffer)
+                    gradient[rows].lerp_(buffer, momentum)
+            return gradients
+        buffers = [local(self.state[weight]["momentum"]) for weight in weights]
         new_buffers = torch.stack(buffers).lerp_(gradients, (1 - momentum) * (1 - skipped))
         torch_compat.foreach_copy_(buffers, new_buffers.unbind())
         return gradients.lerp_(new_buffers, momentum)
@@ -150,13 +155,20 @@ class Muon(torch.optim.Optimizer):
         group: dict[str, Any],
     ) -> None:
         lr, decay = group["lr"] * (1 - self.found_inf.to(updates.device)), group["weight_decay"]
-        shards = [local(weight) for weight in weights]
-        if decay:
-            torch_compat.foreach_mul_(shards, 1 - lr * decay)
         rows, columns = weights[0].shape[-2:]
         # A tall matrix takes a larger step, so that the update's RMS depends only on its fan-in.
         steps = updates.float().mul_(-lr * math.sqrt(max(1, rows / columns)))
-        torch_compat.foreach_add_(shards, list(map(to_local_shard, steps)))
+        local_steps = list(map(to_local_shard, steps))
+        if self.rounds_stochastically:
+            for weight, step in zip(weights, local_steps, strict=True):
+                change = as_rows(step.contiguous())
+                for piece in pieces(weight):
+                    self.add_to_weight(weight, piece, change[piece], lr * decay)
+            return
+        shards = [local(weight) for weight in weights]
+        if decay:
+            torch_compat.foreach_mul_(shards, 1 - lr * decay)
+        torch_compat.foreach_add_(shards, local_steps)
 
 
 def _buckets_by_rank(parameters: Iterable[Tensor]) -> Iterator[list[list[Tensor]]]:
