@@ -127,3 +127,13 @@ def test_a_model_is_never_whole_on_the_host(card, runs, base, monkeypatch, chang
     stoker("eval", runs.folder / "run", "--data.path", runs.data["finetune"], "--eval.tokens", 64)
     assert allocated == [("cuda", 2)] * 2
     assert all(isinstance(each, OnGpu) for each in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("changes", "waits"), [({"optim.name": "adamw"}, 1), ({"parallel.offload": True}, 2)]
+)
+def test_leaner_storage_costs_no_wait(runs, steps, changes, waits):
+    lean = {"optim.state_bits": 8, "train.weight_bits": 16, "loss_scale.initial": 256}
+    printed = stoker(*runs.train_words("run", lean | changes | {"train.steps": 3}))
+    assert "the fast path gives" in printed
+    assert [counted.total() for counted, _, _ in steps[1:]] == [waits] * 2

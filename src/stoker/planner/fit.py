@@ -1,6 +1,7 @@
 """Finding a layout that fits, and advice for when a run does not."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,16 +13,30 @@ from stoker.distributed.mesh import layout_problem
 from stoker.environment import local_ranks
 from stoker.errors import StokerError
 from stoker.i18n import Message, tr
+from stoker.optim.quantization import bitsandbytes
 from stoker.planner.memory import (
     Machine,
     default_micro_batch_size,
     estimate_memory,
+    micro_batch_count,
     sequences_per_rank,
 )
+from stoker.planner.savings import (
+    PRECISIONS,
+    SAVINGS,
+    as_flags,
+    describe_savings,
+    fill_to_fit,
+    needed_bytes,
+    savings_left,
+    without_savings,
+)
 
-USABLE_FRACTION = 0.9
 TENSOR_SIZES = (1, 2, 4, 8)  # Tensor parallelism pays only within a node.
 MAX_DEVICES = 4096
+ADVISED_LORA_RANK = 16
+# A bf16 sum of this many micro-batches' gradients is within 2%. Past 256, it may stop growing.
+MAX_BF16_MICRO_BATCHES = 64
 
 
 class Fit(NamedTuple):
@@ -49,10 +64,6 @@ class Fit(NamedTuple):
         )
 
 
-def fits(needed: int, machine: Machine) -> bool:
-    return needed <= USABLE_FRACTION * machine.memory
-
-
 def find_fit(settings: Settings, machine: Machine) -> Fit | None:
     """Returns the simplest layout that fits. If none does, it tries twice as many devices."""
     while machine.devices <= MAX_DEVICES:
@@ -69,7 +80,7 @@ def find_fit(settings: Settings, machine: Machine) -> Fit | None:
                 continue
             size = default_micro_batch_size(candidate, machine)
             needed = sum(estimate_memory(candidate, machine, size))
-            if fits(needed, machine):
+            if machine.holds(needed):
                 return Fit(machine.devices, tensor, shard, recompute, size, needed)
         machine = replace(machine, devices=2 * machine.devices)
     return None
@@ -81,21 +92,56 @@ def describe_fit(fit: Fit | None) -> Message:
     return Message("none, on up to {devices:,} such devices", devices=MAX_DEVICES)
 
 
+def find_adapters(settings: Settings, machine: Machine) -> str | None:
+    """Returns the flags of LoRA, or else of QLoRA, with which a base model's tuning would fit."""
+    if not settings.model.init_from:
+        return None
+    lora = {} if settings.lora.rank else {"lora.rank": ADVISED_LORA_RANK}
+    unfitted = settings.changed(dict.fromkeys([*SAVINGS, "train.micro_batch_size"]))
+    for changes in filter(None, [lora, lora | {"lora.quantize": "nf4"}]):
+        candidate = unfitted.changed(changes)
+        if layout_problem(candidate, machine.devices) or candidate.lora == settings.lora:
+            continue
+        if machine.holds(needed_bytes(fill_to_fit(candidate, machine), machine)):
+            return as_flags(changes)
+    return None
+
+
+def describe_adapters(flags: str) -> Message:
+    return Message("Tuning adapters would fit here: add {flags}.", flags=flags)
+
+
 def check_machine(settings: Settings, machine: Machine) -> None:
     """Warns if the run may not fit, or leaves GPUs idle. Raises if it certainly cannot fit."""
     estimate = estimate_memory(settings, machine, settings.train.micro_batch_size)
-    if not fits(sum(estimate), machine):
+    if not machine.holds(sum(estimate)):
         message = Message(
             "This run needs about {needed} a device, and each has {memory}. A layout that fits: "
             "{fit}.",
             needed=console.size(sum(estimate)),
             memory=console.size(machine.memory),
-            fit=describe_fit(find_fit(settings, machine)),
+            fit=describe_fit(find_fit(without_savings(settings, SAVINGS), machine)),
         )
+        if savings := describe_savings(settings, machine):
+            message += "\n" + Message("That is with memory {savings}.", savings=savings)
+        if flags := find_adapters(settings, machine):
+            message += "\n" + describe_adapters(flags)
         # Only these three parts are exact. Refuse now: on a CPU, the OOM killer gives no message.
         if estimate.weights + estimate.gradients + estimate.optimizer > machine.memory:
             raise StokerError(message)
         console.note(message)
+    if settings.optim.state_bits == 8:
+        bitsandbytes()
+    micro_batches = micro_batch_count(settings, machine, settings.train.micro_batch_size)
+    if settings.train.weight_bits == 16 and micro_batches > MAX_BF16_MICRO_BATCHES:
+        console.note(
+            tr(
+                "With 16-bit weights, a step's {count:,} micro-batches are summed in bf16, which "
+                "loses accuracy beyond {most}. Lower train.batch_size, or use more devices.",
+                count=micro_batches,
+                most=MAX_BF16_MICRO_BATCHES,
+            )
+        )
     visible = 0 if machine.is_cpu else torch.cuda.device_count()
     if local_ranks() < visible:
         console.note(
@@ -118,30 +164,36 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def memory_saving_change(settings: Settings, machine: Machine) -> dict[str, Any]:
-    """Returns the next change of settings that saves memory without changing the result, if any."""
-    train = settings.train
-    if half := min(train.micro_batch_size, sequences_per_rank(settings, machine)) // 2:
+def memory_saving_change(
+    settings: Settings, machine: Machine, allowed: Collection[str]
+) -> dict[str, Any]:
+    """Returns a smaller micro-batch, or else the next of the `allowed` savings, if any."""
+    if half := min(settings.train.micro_batch_size, sequences_per_rank(settings, machine)) // 2:
         return {"train.micro_batch_size": half}
-    return {} if train.activation_checkpointing else {"train.activation_checkpointing": True}
+    return next(savings_left(settings, machine, allowed), {})
 
 
 def out_of_memory_error(settings: Settings, machine: Machine) -> StokerError:
     train = settings.train
-    needed = sum(estimate_memory(settings, machine, train.micro_batch_size))
     remedies = []
     if train.micro_batch_size > 1:
         remedies.append(f"--train.micro_batch_size {train.micro_batch_size // 2}")
-    if not train.activation_checkpointing:
-        remedies.append("--train.activation_checkpointing true")
+    remedies += map(as_flags, savings_left(settings, machine, SAVINGS.keys() - PRECISIONS))
     if machine.devices > 1 and not settings.parallel.shard:
         remedies.append("--parallel.shard true")
     remedies.append(Message("more devices, with --parallel.shard true or --parallel.tensor"))
-    return StokerError(
+    message = Message(
         "Out of memory. The plan was {needed} of the device's {memory}; check that nothing else "
         "is using it. These leave the result unchanged, and the run resumes with them:\n"
         "  {remedies}",
-        needed=console.size(needed),
+        needed=console.size(needed_bytes(settings, machine)),
         memory=console.size(machine.memory),
         remedies=Message("\n  ").join(remedies),
     )
+    leaner = list(map(as_flags, savings_left(settings, machine, PRECISIONS)))
+    leaner += filter(None, [find_adapters(settings, machine)])
+    if leaner:
+        message += "\n" + Message(
+            "These need a new run:\n  {remedies}", remedies="\n  ".join(leaner)
+        )
+    return StokerError(message)

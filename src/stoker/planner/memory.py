@@ -1,6 +1,6 @@
 """The memory and disk space that a run needs, estimated from its settings.
 
-A factor of 4 is the bytes of an fp32 value: weights, gradients and optimizer state are all fp32.
+A factor of 4 is the bytes of an fp32 value. Gradients have the dtype of their weights.
 """
 
 from dataclasses import dataclass
@@ -22,13 +22,18 @@ from stoker.models.size import (
     expert_parameter_count,
     parameter_count,
 )
+from stoker.optim.lean import max_piece_elements
 from stoker.optim.muon import max_batch_elements
+from stoker.optim.quantization import BYTES_PER_VALUE as QUANTIZED_BYTES
 
 # The default micro-batch has at most this many tokens, even where more would fit.
 CPU_MICRO_BATCH_TOKENS = 2048
 GPU_MICRO_BATCH_TOKENS = 65_536
 MICRO_BATCHES_PER_STAGE = 4  # under pipeline parallelism
 CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES = 400_000_000, 1_000_000_000
+USABLE_FRACTION = 0.9
+TRANSFORMERS_ACTIVATIONS = 1.5  # what Transformers' classes keep, relative to our decoder
+PIECE_TEMPORARIES = 12  # the fp32 tensors alive while a lean optimizer updates one piece
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,20 @@ class Machine:
     memory: int  # the bytes of one device; ranks on one CPU share its memory
     is_cpu: bool
     bytes_per_value: int  # the bytes of one activation: 4 in fp32, or 2 in bf16 and fp16
+    is_fp16: bool = False
 
     @classmethod
     def of(cls, compute: Compute, devices: int) -> "Machine":
         is_cpu = compute.device.type == "cpu"
         memory = compute.memory // (local_ranks() if is_cpu else 1)
-        return cls(devices, memory, is_cpu, 4 if compute.precision == "fp32" else 2)
+        return cls.computing_in(compute.precision, devices, memory, is_cpu)
+
+    @classmethod
+    def computing_in(cls, precision: str, devices: int, memory: int, is_cpu: bool) -> "Machine":
+        return cls(devices, memory, is_cpu, 4 if precision == "fp32" else 2, precision == "fp16")
+
+    def holds(self, needed: int) -> bool:
+        return needed <= USABLE_FRACTION * self.memory
 
 
 class Memory(NamedTuple):
@@ -89,7 +102,8 @@ def stages_of(settings: Settings, devices: int) -> list[Stage]:
     all_embeddings = embedding_and_head_parameter_count(model)
     token_table, position_table = model.vocab_size * model.width, model.context * model.width
     all_blocks = (model.layers + model.query_layer) * block
-    final_norm = parameter_count(model) - all_embeddings - all_blocks
+    # The final norm, and in Transformers' models whatever else the count of blocks misses.
+    remainder = parameter_count(model) - all_embeddings - all_blocks
     stages = []
     for number, layers in enumerate(stage_layers(model, shape.pipeline)):
         is_first, is_last = number == 0, number == shape.pipeline - 1
@@ -102,7 +116,7 @@ def stages_of(settings: Settings, devices: int) -> list[Stage]:
             embeddings = token_table + (position_table if model.query_layer else 0)
         else:
             embeddings = 0
-        dense = blocks * (block - experts) + (final_norm if is_last else 0)
+        dense = blocks * (block - experts) + (remainder if is_last else 0)
         stage = Stage(
             number,
             blocks,
@@ -142,11 +156,30 @@ def sampling_bytes(settings: Settings, machine: Machine) -> int:
     return machine.bytes_per_value * values // (tensor * settings.parallel.pipeline)
 
 
+def bytes_per_weight(settings: Settings) -> int:
+    """The size of a trained weight, and of its gradient."""
+    return settings.train.weight_bits // 8
+
+
+def bytes_per_moment(settings: Settings) -> float:
+    return QUANTIZED_BYTES if settings.optim.state_bits == 8 else 4
+
+
+def is_lean(settings: Settings) -> bool:
+    return settings.optim.state_bits == 8 or settings.train.weight_bits == 16
+
+
+def saves_in_background(settings: Settings, on_cpu: bool) -> bool:
+    """That takes a copy of the state, which would undo a lean run's saving of host memory."""
+    return not (is_lean(settings) and (on_cpu or settings.parallel.offload))
+
+
 def optimizer_bytes(settings: Settings) -> int:
     """AdamW keeps two moments for each parameter, and Muon one. Embeddings always use AdamW."""
     embeddings = 0 if settings.lora.rank else embedding_and_head_parameter_count(settings.model)
     total = trained_parameter_count(settings)
-    return 4 * (total + (total if settings.optim.name == "adamw" else embeddings))
+    moments = total + (total if settings.optim.name == "adamw" else embeddings)
+    return round(bytes_per_moment(settings) * moments)
 
 
 def saves_left(settings: Settings, step: int = 0) -> int:
@@ -161,8 +194,8 @@ def disk_bytes(
     free_slots = max(settings.checkpoint.keep + 2 - checkpoints_now, 1)
     new_checkpoints = min(saves_left(settings, step), free_slots)
     frozen = 0 if checkpoints_now else frozen_bytes(settings, machine.bytes_per_value)
-    checkpoint_bytes = 4 * trained_parameter_count(settings) + optimizer_bytes(settings)
-    return new_checkpoints * checkpoint_bytes + frozen
+    weights = bytes_per_weight(settings) * trained_parameter_count(settings)
+    return new_checkpoints * (weights + optimizer_bytes(settings)) + frozen
 
 
 def sequences_per_rank(settings: Settings, machine: Machine) -> int:
@@ -189,6 +222,8 @@ def activation_bytes_per_token(
     tensor_split = (attention + mlp) // settings.parallel.tensor
     residual_copies = 4 + (1 if model.dropout else 0) + (2 if model.post_norms else 0) + 2 * active
     block = residual * residual_copies + machine.bytes_per_value * tensor_split
+    if model.backend == "transformers":
+        block = round(block * TRANSFORMERS_ACTIVATIONS)
     if train.activation_checkpointing:
         return (in_flight * blocks * residual + 2 * block) // settings.parallel.context
     return (in_flight * blocks + 1) * block // settings.parallel.context
@@ -205,29 +240,30 @@ def stage_memory(
     settings: Settings, machine: Machine, micro_batch_size: int, stage: Stage
 ) -> Memory:
     share = Fraction(stage.stored_params, parameter_count(settings.model))
-    trained_bytes = int(4 * trained_parameter_count(settings) * share)
+    trained = int(trained_parameter_count(settings) * share)
+    trained_bytes = bytes_per_weight(settings) * trained
     weights = trained_bytes + int(frozen_bytes(settings, machine.bytes_per_value) * share)
-    optimizer = 2 * trained_bytes
+    moments = 2 * trained
     if settings.optim.name == "muon":
-        second_moments = 0 if settings.lora.rank else 4 * stage.embedding_params // stage.shards
-        optimizer = trained_bytes + second_moments
-    checkpoint = trained_bytes + optimizer
+        moments = trained + (0 if settings.lora.rank else stage.embedding_params // stage.shards)
+    checkpoint = trained_bytes + round(bytes_per_moment(settings) * moments)
     in_blocks = stage.block_params + stage.expert_params
     if settings.parallel.offload and not machine.is_cpu:
         largest = max(stage.embedding_params, in_blocks // stage.blocks)
-        optimizer = min(optimizer, 8 * largest // stage.shards)  # the largest part's two moments
+        moments = min(moments, 2 * largest // stage.shards)  # those of the largest part
+    optimizer = round(bytes_per_moment(settings) * moments)
 
     tokens = min(micro_batch_size, sequences_per_rank(settings, machine)) * settings.train.seq_len
     if settings.train.objective == "dpo":  # A pair is never split.
         tokens = max(tokens, 2 * settings.train.seq_len)
     scratch = _scratch_bytes(settings, machine, stage, tokens)
-    if machine.is_cpu and saves_left(settings) > 1:
+    if machine.is_cpu and saves_in_background(settings, on_cpu=True) and saves_left(settings) > 1:
         scratch = max(scratch, checkpoint)  # An async save holds a copy of the state.
     other = scratch + (CPU_RUNTIME_BYTES if machine.is_cpu else GPU_RUNTIME_BYTES)
-    if machine.bytes_per_value == 2:
-        other += trained_bytes // 2  # the 16-bit copies of the weights
+    other += _cast_bytes(settings, machine, stage, trained)
     if stage.shards > 1:  # FSDP gathers the embeddings and two blocks, and their gradients.
-        other += 2 * 4 * (stage.embedding_params + 2 * in_blocks // stage.blocks)
+        gathered = stage.embedding_params + 2 * in_blocks // stage.blocks
+        other += 2 * bytes_per_weight(settings) * gathered
 
     micro_batches = micro_batch_count(settings, machine, micro_batch_size)
     activations = _activation_bytes(settings, machine, stage, tokens, micro_batches)
@@ -235,8 +271,25 @@ def stage_memory(
     return Memory(weights, gradients, optimizer, activations, other)
 
 
+def _computes_as_stored(settings: Settings, machine: Machine) -> bool:
+    return bytes_per_weight(settings) == machine.bytes_per_value and not machine.is_fp16
+
+
+def _cast_bytes(settings: Settings, machine: Machine, stage: Stage, trained: int) -> int:
+    """The copies of the trained weights in the precision to compute in."""
+    if _computes_as_stored(settings, machine):
+        return 0
+    # Our decoder keeps a working copy of fp32 weights. Any other cast lasts only until its backward
+    # pass, and activation checkpointing makes a block's casts anew.
+    has_copies = settings.train.weight_bits == 32 and settings.model.backend != "transformers"
+    if settings.train.activation_checkpointing and not has_copies:
+        block = (stage.block_params + stage.expert_params) // stage.blocks
+        trained = min(trained, settings.model.vocab_size * settings.model.width + block)
+    return machine.bytes_per_value * trained
+
+
 def _scratch_bytes(settings: Settings, machine: Machine, stage: Stage, tokens: int) -> int:
-    """The temporary buffers of the loss, or those of Muon's update if they are larger."""
+    """The temporary buffers of the loss, or those of the update if they are larger."""
     model, shape = settings.model, MeshShape.of(settings.parallel, machine.devices)
     vocab = model.vocab_size // shape.tensor
     scratch = 0
@@ -249,7 +302,12 @@ def _scratch_bytes(settings: Settings, machine: Machine, stage: Stage, tokens: i
         if settings.lora.token_ids:  # a copy of the LM head with the trained rows, and its gradient
             scratch += (4 + 2 * machine.bytes_per_value) * vocab * model.width
     if stage.embedding_params and not settings.lora.rank:
-        scratch += 4 * vocab * model.width  # an embedding's gradient, before it is accumulated
+        # An embedding's gradient before it is accumulated: one in fp32, or a tied pair in bf16.
+        in_bf16 = settings.train.weight_bits == 16 and _computes_as_stored(settings, machine)
+        scratch += (2 if in_bf16 and not model.tied else 4) * vocab * model.width
+    if is_lean(settings):
+        piece = min(max_piece_elements(machine.is_cpu), max(vocab, model.ffn_width) * model.width)
+        scratch = max(scratch, 4 * PIECE_TEMPORARIES * piece)
     if settings.optim.name == "muon":
         mlp_params = 2 * model.layers * model.width * model.ffn_width
         batched = min(max_batch_elements(machine.is_cpu), mlp_params)
@@ -277,13 +335,22 @@ def _activation_bytes(
 
 
 def default_micro_batch_size(settings: Settings, machine: Machine) -> int:
-    """The largest power of two that leaves half of the free memory unused."""
+    """The largest power of two that fits, and leaves half of the free memory unused."""
     free = machine.memory - sum(estimate_memory(settings, machine, 1))
-    max_tokens = CPU_MICRO_BATCH_TOKENS if machine.is_cpu else GPU_MICRO_BATCH_TOKENS
-    model, stages = settings.model, settings.parallel.pipeline
+    model = settings.model
     per_token = activation_bytes_per_token(settings, machine, model.layers + model.query_layer)
-    max_size = max(min(free // 2 // per_token, max_tokens) // settings.train.seq_len, 1)
-    if stages > 1:  # The more micro-batches, the less of the time that stages wait.
+    size = micro_batch_size_within(free // 2 // per_token, settings, machine)
+    while size > 1 and not machine.holds(sum(estimate_memory(settings, machine, size))):
+        size //= 2
+    return size
+
+
+def micro_batch_size_within(tokens: int, settings: Settings, machine: Machine) -> int:
+    """The largest useful micro-batch size, if there is room for this many tokens."""
+    max_tokens = CPU_MICRO_BATCH_TOKENS if machine.is_cpu else GPU_MICRO_BATCH_TOKENS
+    max_size = max(min(tokens, max_tokens) // settings.train.seq_len, 1)
+    if (stages := settings.parallel.pipeline) > 1:
+        # The more micro-batches, the less of the time that stages wait.
         pipelined = sequences_per_rank(settings, machine) // (MICRO_BATCHES_PER_STAGE * stages)
         max_size = min(max_size, max(pipelined, 1))
     return min(1 << (max_size.bit_length() - 1), settings.train.batch_size)

@@ -16,7 +16,6 @@ from stoker.models.size import (
     parameter_count,
 )
 from stoker.planner import memory
-from stoker.planner.fit import fits
 from stoker.planner.memory import Machine, Stage, stages_of
 
 # The share of peak FLOPs that a GPU reaches is 0.72 / (1 + 1500 / width), as fitted to real runs.
@@ -143,7 +142,8 @@ def _traffic(
     # Context parallelism exchanges the queries, keys, values and attention's output.
     qkvo_dims = 2 * (model.heads + model.kv_heads) * model.head_size / shape.tensor
     trained_share = memory.trained_parameter_count(settings) / parameter_count(model)
-    gradient_bytes = 4 * trained_share
+    # FSDP reduces the blocks' gradients in fp32, whatever the weights are stored in.
+    gradient_bytes = (4 if stage.shards > 1 else memory.bytes_per_weight(settings)) * trained_share
     dense = stage.embedding_params + stage.block_params
     gathered = sent_to_peers(dense, stage.shards)
     gathered += sent_to_peers(stage.expert_params, stage.expert_shards)
@@ -189,7 +189,7 @@ def fastest_layout(
         size = memory.default_micro_batch_size(candidate, machine)
         changes["train.micro_batch_size"] = size
         candidate = candidate.changed(changes)
-        if fits(sum(memory.estimate_memory(candidate, machine, size)), machine):
+        if machine.holds(sum(memory.estimate_memory(candidate, machine, size))):
             speed = estimate_speed(candidate, machine, cluster, tokens_per_step)
             if best is None or speed.step_seconds < CLEARLY_FASTER * best[1].step_seconds:
                 best = changes, speed

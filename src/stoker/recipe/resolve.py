@@ -7,7 +7,8 @@ from stoker.config.parsing import SETTINGS
 from stoker.config.settings import Settings
 from stoker.data.run_data import DataFacts
 from stoker.data.tokenizer.base import PromptFormat
-from stoker.planner.memory import Machine, default_micro_batch_size
+from stoker.planner.memory import Machine
+from stoker.planner.savings import SAVINGS, fill_to_fit
 from stoker.recipe.learning_rate import fill_optimizer, fill_schedule
 from stoker.recipe.lengths import fill_shape
 
@@ -19,7 +20,7 @@ def resolve(
     machine: Machine,
     base_run: Settings | None = None,
 ) -> Settings:
-    """What `draft` sets stays as it is. Only the micro-batch size depends on `machine`.
+    """What `draft` sets stays as it is. Only how memory is saved depends on `machine`.
 
     `base_run` has the settings of the run that trained `model.init_from`, if it was one of ours.
     """
@@ -37,14 +38,12 @@ def resolve(
     settings = settings.filled(
         {
             "data.separator": PromptFormat.separator,
-            "train.weight_bits": 32,
-            "optim.state_bits": 32,
             "data.reset_positions": settings.data.isolate_documents,
             "tokenizer.vocab_size": facts.bpe_vocab_size,
             "lora.alpha": settings.lora.scale * settings.lora.rank or None,
-            "train.micro_batch_size": default_micro_batch_size(settings, machine),
         }
     )
+    settings = fill_to_fit(settings, machine)
     derived = (name for name in SETTINGS if SETTINGS[name].metadata["derived"])
     values, unused = settings.flat(), settings.unused_sections
     if settings.model.backend == "transformers":  # Its config.json describes the model.
@@ -55,10 +54,14 @@ def resolve(
 
 
 def with_qlora_defaults(draft: Settings, user_settings: Collection[str]) -> Settings:
-    """Without activation checkpointing, activations would take the memory that 4 bits save."""
-    if draft.lora.quantize == "none" or "train.activation_checkpointing" in user_settings:
+    """Unsets the savings of memory that the user did not give, so that `resolve` chooses them.
+
+    QLoRA always recomputes activations, which would otherwise take the memory that 4 bits save.
+    """
+    draft = draft.changed({name: None for name in SAVINGS if name not in user_settings})
+    if draft.lora.quantize == "none":
         return draft
-    return draft.changed({"train.activation_checkpointing": True})
+    return draft.filled({"train.activation_checkpointing": True})
 
 
 def _fill_intervals(settings: Settings, tokens_per_step: int, validation_tokens: float) -> Settings:

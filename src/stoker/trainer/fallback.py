@@ -1,5 +1,6 @@
 """What to try after a run has failed: fp32, no compiler, plain kernels, or less memory."""
 
+from collections.abc import Collection
 from typing import Any
 
 from stoker import console, torch_compat
@@ -10,6 +11,7 @@ from stoker.errors import StokerError
 from stoker.i18n import tr
 from stoker.planner.fit import is_out_of_memory, memory_saving_change, out_of_memory_error
 from stoker.planner.memory import Machine
+from stoker.planner.savings import PRECISIONS, SAVINGS, as_flags
 from stoker.trainer.startup_check import COMPILING_SECONDS, FastPathError, describe_failure
 from stoker.trainer.state import TrainState
 
@@ -17,11 +19,16 @@ EARLY_STEPS = 5  # An OOM within these steps is retried with settings that use l
 
 
 def fall_back(
-    error: Exception, settings: Settings, parallelism: Parallelism, state: TrainState | None
+    error: Exception,
+    settings: Settings,
+    parallelism: Parallelism,
+    state: TrainState | None,
+    user_settings: Collection[str] = PRECISIONS,
 ) -> Settings:
     """The settings to restart with. Raises where nothing is left to try.
 
-    `state` is None if the failure came before the model was loaded.
+    `state` is None if the failure came before the model was loaded. No saving of memory that
+    `user_settings` names is changed.
     """
     world = parallelism.world
     if isinstance(error, Fp16Overflow):
@@ -29,7 +36,7 @@ def fall_back(
     elif isinstance(error, FastPathError):
         change = _slower_path(str(error), parallelism)
     elif is_out_of_memory(error):
-        change = _with_less_memory(settings, parallelism, state)
+        change = _with_less_memory(settings, parallelism, state, SAVINGS.keys() - user_settings)
     elif torch_compat.is_compiler_error(error) and world.barrier_within(COMPILING_SECONDS):
         change = _slower_path(describe_failure(error), parallelism)  # after the start-up check
     else:
@@ -71,18 +78,24 @@ def _slower_path(problem: str, parallelism: Parallelism) -> dict[str, Any]:
 
 
 def _with_less_memory(
-    settings: Settings, parallelism: Parallelism, state: TrainState | None
+    settings: Settings, parallelism: Parallelism, state: TrainState | None, allowed: set[str]
 ) -> dict[str, Any]:
     world = parallelism.world
     machine = Machine.of(parallelism.compute, world.size)
-    is_early = state is not None and state.step <= state.started_at + EARLY_STEPS
-    change = memory_saving_change(settings, machine) if is_early else {}
-    if state is None or not change or not world.barrier_within():
+    if state is None or state.step > state.started_at + EARLY_STEPS or not world.barrier_within():
         raise out_of_memory_error(settings, machine) from None
-    flags = " ".join(f"--{name} {value}".lower() for name, value in change.items())
-    console.note(
-        tr("Out of memory. Trying again with {flags}; the result stays the same.", flags=flags)
-    )
+    state.saver.wait()
+    if world.run_on_rank0(state.saver.checkpoints.all):
+        allowed = allowed.difference(PRECISIONS)
+    if not (change := memory_saving_change(settings, machine, allowed)):
+        raise out_of_memory_error(settings, machine) from None
+    flags = as_flags(change)
+    if change.keys().isdisjoint(PRECISIONS):
+        console.note(
+            tr("Out of memory. Trying again with {flags}; the result stays the same.", flags=flags)
+        )
+    else:
+        console.note(tr("Out of memory. Starting again with {flags}.", flags=flags))
     run = state.run
     world.run_on_rank0(lambda: run.write_settings(run.settings().changed(change)))
     return change

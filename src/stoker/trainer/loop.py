@@ -21,6 +21,7 @@ from stoker.dtensor import local
 from stoker.errors import RewardError
 from stoker.monitor.guard import Verdict
 from stoker.optim.schedules import lr_factor
+from stoker.planner.memory import saves_in_background
 from stoker.runs.log_writer import RunLog
 from stoker.trainer.live_diagnosis import LiveDiagnosis
 from stoker.trainer.monitoring import TrainerMonitor
@@ -68,7 +69,7 @@ class Trainer:
         self._clip_gradients(grad_norm, loss_scale, skip)
         steps = self.settings.train.steps
         factor = lr_factor(self.settings.schedule, state.step, steps, state.updates)
-        state.optimizers.step(state.step, factor, skip)
+        state.optimizers.step(state.step, factor, skip, self.settings.train.seed)
 
         on_host = dict(zip(["grad_norm", *metrics], wait_for_copy(), strict=True))
         return self._end_step(batch, on_host, self.settings.optim.lr * factor)
@@ -80,6 +81,7 @@ class Trainer:
             state.validation.before_tuning(self.model, log)
         if state.validation.first_loss is not None:
             diagnosis.baselines["val_loss_before_tuning"] = state.validation.first_loss
+        may_copy = saves_in_background(settings, self.parallelism.compute.device.type == "cpu")
         last_log_time, tokens_since_log = time.perf_counter(), 0
         while True:
             batch = self.next_batch()
@@ -118,7 +120,7 @@ class Trainer:
                 state.saver.wait()  # It raises the save's error.
             if is_ending or is_best or step % settings.checkpoint.every == 0:
                 health = self.monitor.health(val_loss)
-                state.save(log, val_loss, health, in_background=not is_ending)
+                state.save(log, val_loss, health, in_background=may_copy and not is_ending)
             if is_ending:
                 return 0 if is_last else int(signal)
 

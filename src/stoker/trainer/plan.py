@@ -18,8 +18,15 @@ from stoker.i18n import tr, translated
 from stoker.models.size import active_parameter_count, parameter_count
 from stoker.objectives import OBJECTIVES
 from stoker.planner import memory
-from stoker.planner.fit import Fit, describe_fit, find_fit, fits
+from stoker.planner.fit import Fit, describe_adapters, describe_fit, find_adapters, find_fit
 from stoker.planner.memory import Machine
+from stoker.planner.savings import (
+    SAVINGS,
+    as_flags,
+    describe_savings,
+    unset_savings,
+    without_savings,
+)
 from stoker.planner.speed import GPUS, Cluster, estimate_speed, fastest_layout, gpu_named
 from stoker.recipe.lengths import fill_shape
 from stoker.trainer.draft import new_draft
@@ -37,6 +44,7 @@ class Hardware(NamedTuple):
 
 class Plan(NamedTuple):
     settings: Settings
+    machine: Machine
     facts: DataFacts
     fit: Fit | None
     figures: dict[str, Any]  # what `--json` writes
@@ -63,9 +71,9 @@ def make_plan(
     if device_gb is None:
         machine = Machine.of(choose_compute(settings.train), devices)
     else:
-        bytes_per_value = 4 if settings.train.precision == "fp32" else 2
-        machine = Machine(
-            devices, round(device_gb * 1e9), is_cpu=False, bytes_per_value=bytes_per_value
+        device_bytes = round(device_gb * 1e9)
+        machine = Machine.computing_in(
+            settings.train.precision, devices, device_bytes, is_cpu=False
         )
     require_layout_fits(fill_shape(settings, None), devices)
     facts = OBJECTIVES[settings.train.objective].estimate_data(settings, draft.tokenizer)
@@ -77,7 +85,10 @@ def make_plan(
     # GRPO trains on each prompt once for each of its answers, and in each iteration.
     repeats = grpo.group_size * grpo.iterations if train.objective == "grpo" else 1
     memory_bytes = memory.estimate_memory(settings, machine, train.micro_batch_size)
-    fit = find_fit(settings, machine)
+    fits = machine.holds(sum(memory_bytes))
+    # Other layouts are judged without the savings that only this one needs.
+    plain = without_savings(settings, unset_savings(draft.settings))
+    fit = find_fit(plain, machine)
     figures = {
         "parameters": parameters,
         "trained_parameters": memory.trained_parameter_count(settings),
@@ -88,7 +99,9 @@ def make_plan(
         "devices": machine.devices,
         "device_memory": machine.memory,
         "memory": memory_bytes._asdict() | {"total": sum(memory_bytes)},
-        "fits": fits(sum(memory_bytes), machine),
+        "fits": fits,
+        "settings": {name: settings.flat()[name] for name in ("train.micro_batch_size", *SAVINGS)},
+        "adapters": None if fits else find_adapters(settings, machine),
         "disk": memory.disk_bytes(settings, machine),
         "layout": fit and fit._asdict(),
         "active_parameters": active_parameter_count(settings.model),
@@ -96,12 +109,16 @@ def make_plan(
         "proposal": None,
     }
     if not machine.is_cpu:
-        figures |= _on_cluster(settings, machine, hardware, tokens / train.steps)
-    return Plan(settings, facts, fit, figures)
+        figures |= _on_cluster(settings, plain, machine, hardware, tokens / train.steps)
+    return Plan(settings, machine, facts, fit, figures)
 
 
 def _on_cluster(
-    settings: Settings, machine: Machine, hardware: Hardware, tokens_per_step: float
+    settings: Settings,
+    plain: Settings,
+    machine: Machine,
+    hardware: Hardware,
+    tokens_per_step: float,
 ) -> dict[str, Any]:
     local_gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
     name = hardware.gpu or (local_gpu if gpu_named(local_gpu) else DEFAULT_GPU)
@@ -114,7 +131,7 @@ def _on_cluster(
     cluster = Cluster(gpu, hardware.gpus_per_node, hardware.network_gbps / 8)
     speed = estimate_speed(settings, machine, cluster, tokens_per_step)
     figures: dict[str, Any] = {"estimates": {"gpu": name, **speed._asdict()}}
-    if proposal := fastest_layout(settings, machine, cluster, tokens_per_step):
+    if proposal := fastest_layout(plain, machine, cluster, tokens_per_step):
         changes, proposed_speed = proposal
         figures["proposal"] = {"settings": changes, **proposed_speed._asdict()}
     return figures
@@ -161,9 +178,13 @@ def _show_memory(plan: Plan) -> None:
         verdict=tr("it fits") if figures["fits"] else tr("it does not fit"),
     )
     _show(tr("Memory"), line)
+    if savings := describe_savings(plan.settings, plan.machine):
+        _show("", translated(savings))
     for part, size in figures["memory"].items():  # `part` is a --json key, so not translated.
         _show("", f"{part:12}{console.size(size):>10}")
     _show(tr("A layout"), translated(describe_fit(plan.fit)))
+    if figures["adapters"]:
+        _show("LoRA", translated(describe_adapters(figures["adapters"])))
 
 
 def _show_speed(estimates: Mapping[str, Any], proposal: Mapping[str, Any] | None) -> None:
@@ -172,8 +193,8 @@ def _show_speed(estimates: Mapping[str, Any], proposal: Mapping[str, Any] | None
     _show("", tr("a rank sends, each step: {traffic}", traffic=", ".join(traffic) or tr("nothing")))
     if proposal:
         defaults, changes = Settings().flat(), proposal["settings"].items()
-        flags = [f"--{name} {value}" for name, value in changes if value != defaults[name]]
-        _show(tr("Fastest"), " ".join(flags).lower())
+        changed = {name: value for name, value in changes if value != defaults[name]}
+        _show(tr("Fastest"), as_flags(changed))
         _show("", tr("estimated: {speed}", speed=_speed(proposal)))
 
 

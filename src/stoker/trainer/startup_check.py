@@ -71,7 +71,8 @@ def check_fast_path(state: TrainState) -> None:
             fast = _forward_backward(model, objective, micro_batch, parallelism)
             if has_dropout and compute.compiled:  # Training mode compiles another graph.
                 _forward_backward(model.train(), objective, micro_batch, parallelism)
-            precision = "fp8" if settings.train.fp8 else compute.precision
+            precision = "bf16" if settings.train.weight_bits == 16 else compute.precision
+            precision = "fp8" if settings.train.fp8 else precision
             problem, error = _compare(fast, plain, precision)
             if compute.compiled and not model.compiled_graphs:
                 problem = tr("was not traced by the compiler")

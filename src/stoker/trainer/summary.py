@@ -18,6 +18,8 @@ from stoker.models.size import (
 )
 from stoker.objectives.objective import Description
 from stoker.optim.schedules import peak_factor, warmup_steps
+from stoker.planner.memory import Machine
+from stoker.planner.savings import describe_savings
 from stoker.runs.checkpoints import Checkpoint, note_better_checkpoint
 from stoker.runs.folder import RunFolder
 from stoker.runs.log_writer import RunLog
@@ -32,6 +34,7 @@ SKIP_REASONS = {
 
 def announce(settings: Settings, description: Description, parallelism: Parallelism) -> None:
     model, notes = settings.model, list(description.notes)
+    savings = describe_savings(settings, Machine.of(parallelism.compute, parallelism.world.size))
     lines = {
         tr("Model"): tr(
             "{arch}, {parameters} parameters: {layers} layers, width {width}, {heads} heads, "
@@ -49,6 +52,7 @@ def announce(settings: Settings, description: Description, parallelism: Parallel
         tr("Run"): description.run,
         tr("LR"): _learning_rate(settings),
         tr("Device"): parallelism.describe(),
+        tr("Memory"): savings.translated() if savings else "",
         tr("Normal"): description.expected_loss,
     }
     for label, line in lines.items():
