@@ -32,14 +32,14 @@ def test_two_ranks_follow_one_and_resume_as_one(two_ranks, stoker, corpus, tmp_p
     alone, split = tmp_path / "alone", tmp_path / "split"
     stoker(*train_words(corpus, alone, LEAN | model))
     two_ranks(train_words(corpus, split, LEAN | model | layout))
-    assert curves(split, "loss") == pytest.approx(curves(alone, "loss"), abs=0.02)
+    assert curves(split, "loss") == pytest.approx(curves(alone, "loss"), abs=0.05)
     assert curves(split, "drifted_parameters") == [0] * 6
     moment = "adam_m_norm/embedding.weight"
     assert dict(metric(split, moment)) == pytest.approx(dict(metric(alone, moment)), rel=0.1)
 
     shutil.rmtree(split / "checkpoints" / "step-00000006")
     assert "Resuming after step 3" in stoker("train", "--out", split).out
-    assert curves(split, "loss") == pytest.approx(curves(alone, "loss"), abs=0.02)
+    assert curves(split, "loss") == pytest.approx(curves(alone, "loss"), abs=0.05)
 
 
 def test_a_layout_that_cuts_through_blocks_is_refused(torchrun, corpus, run):

@@ -22,6 +22,7 @@ def plan(stoker, tmp_path):
 
 def test_sharding_divides_the_state(plan):
     words = "--model.preset", "pangu-2.6b", "--optim.name", "adamw", "--device_memory", 32
+    words += "--optim.state_bits", 32, "--train.weight_bits", 32, "--parallel.offload", False
     alone, sharded = plan(*words), plan(*words, "--devices", 8, "--parallel.shard")
     assert alone["parameters"] == 2_625_295_360
     assert alone["memory"]["optimizer"] == 8 * alone["parameters"]
@@ -101,6 +102,7 @@ def test_one_rank_of_70b_on_1024_devices_holds_what_is_planned(rank, layout):
 
 def test_estimates_count_the_bubble_and_the_traffic(plan):
     layout = {"parallel.pipeline": 4, "parallel.tensor": 8, "train.micro_batch_size": 1}
+    layout |= {"train.activation_checkpointing": False}
     figures = plan(*words_of(LLAMA_70B | layout), "--devices", 1024, "--device_memory", 80)
     estimates, passes = figures["estimates"], 2048 // 32
     assert estimates["bubble"] == pytest.approx(3 / (passes + 3))

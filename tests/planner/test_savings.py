@@ -68,6 +68,12 @@ def test_a_small_card_is_told_of_adapters(gigabytes, flags):
         check_machine(tuning, plan.machine)
 
 
+def test_replicas_are_told_that_sharding_would_keep_32_bits(capsys):
+    plan = plan_for(80, devices=8)
+    check_machine(plan.settings, plan.machine)
+    assert "in 32 bits on 8 device(s) with --parallel.shard true" in capsys.readouterr().err
+
+
 def test_transformers_keeps_more_activations_and_no_working_copies():
     plan = plan_for(172)
     ours, theirs = (

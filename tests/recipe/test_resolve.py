@@ -48,7 +48,9 @@ def test_every_setting_is_resolved_once(tmp_path_factory, choices, kind, tokens)
 
     elsewhere = resolve(draft, defaults, facts, CLUSTER).flat()
     assert {name for name in values if values[name] != elsewhere[name]} <= {
-        "train.micro_batch_size"
+        "train.micro_batch_size",
+        "optim.state_bits",
+        "train.weight_bits",
     }
 
     # What a resume does: other facts and machines no longer change anything.

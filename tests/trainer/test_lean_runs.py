@@ -1,6 +1,7 @@
 """Whole runs with 8-bit optimizer state and 16-bit weights, and how a run comes to use them."""
 
 import functools
+import math
 import re
 import shutil
 import sys
@@ -8,7 +9,7 @@ import sys
 import faults
 import pytest
 import torch
-from support import curves, metric, slow, tune_words
+from support import curves, events, metric, slow, tune_words
 
 from stoker import device
 from stoker.config.parsing import read_config
@@ -82,6 +83,13 @@ def test_tuning_is_lean_too(stoker, base, pairs, preferences, prompts, run, verb
     changes |= {"train.precision": "bf16", "train.steps": 3}
     stoker(*tune_words(base, data, run, LEAN | changes, verb))
     stoker("export", run, "--out", run.with_name("export"))
+
+
+@pytest.mark.slow
+def test_a_lean_run_rolls_back(train, run, monkeypatch):
+    faults.bad_update(monkeypatch.setattr, 6, std=math.inf)
+    train(LEAN | {"checkpoint.every": 4, "eval.every": 20, "train.steps": 20})
+    assert events(run, "rollback") and all(map(math.isfinite, curves(run, "loss")))
 
 
 def test_a_run_that_would_not_fit_is_made_lean_and_stays_so(train, run, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 
 from stoker import console
 from stoker.config.settings import Settings
-from stoker.distributed.mesh import layout_problem
+from stoker.distributed.mesh import is_sharded, layout_problem
 from stoker.environment import local_ranks
 from stoker.errors import StokerError
 from stoker.i18n import Message, tr
@@ -18,6 +18,7 @@ from stoker.planner.memory import (
     Machine,
     default_micro_batch_size,
     estimate_memory,
+    is_lean,
     micro_batch_count,
     sequences_per_rank,
 )
@@ -96,9 +97,9 @@ def find_adapters(settings: Settings, machine: Machine) -> str | None:
     """Returns the flags of LoRA, or else of QLoRA, with which a base model's tuning would fit."""
     if not settings.model.init_from:
         return None
-    lora = {} if settings.lora.rank else {"lora.rank": ADVISED_LORA_RANK}
+    lora: dict[str, Any] = {} if settings.lora.rank else {"lora.rank": ADVISED_LORA_RANK}
     unfitted = settings.changed(dict.fromkeys([*SAVINGS, "train.micro_batch_size"]))
-    for changes in filter(None, [lora, lora | {"lora.quantize": "nf4"}]):
+    for changes in lora, lora | {"lora.quantize": "nf4"}:
         candidate = unfitted.changed(changes)
         if layout_problem(candidate, machine.devices) or candidate.lora == settings.lora:
             continue
@@ -131,7 +132,7 @@ def check_machine(settings: Settings, machine: Machine) -> None:
             raise StokerError(message)
         console.note(message)
     if settings.optim.state_bits == 8:
-        bitsandbytes()
+        bitsandbytes()  # If it is missing, say so before the run's folder is written.
     micro_batches = micro_batch_count(settings, machine, settings.train.micro_batch_size)
     if settings.train.weight_bits == 16 and micro_batches > MAX_BF16_MICRO_BATCHES:
         console.note(
@@ -142,6 +143,10 @@ def check_machine(settings: Settings, machine: Machine) -> None:
                 most=MAX_BF16_MICRO_BATCHES,
             )
         )
+    if is_lean(settings) and machine.devices > 1 and not is_sharded(settings.parallel):
+        fit = find_fit(without_savings(settings, SAVINGS), machine)
+        if fit and fit.devices == machine.devices and fit.shard:
+            console.note(tr("A new run would fit in 32 bits on {fit}.", fit=fit.describe()))
     visible = 0 if machine.is_cpu else torch.cuda.device_count()
     if local_ranks() < visible:
         console.note(
