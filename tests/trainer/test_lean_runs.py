@@ -107,7 +107,7 @@ def test_earlier_releases_ran_in_32_bits(stored):
 
 
 def test_a_users_file_leaves_the_choice_open(tmp_path):
-    (path := tmp_path / "mine.yaml").write_text("train: {steps: 3}")
+    (path := tmp_path / "mine.yaml").write_text("version: 2\ntrain: {steps: 3}")
     assert read_config(path) == {"train.steps": 3}
 
 

@@ -10,27 +10,23 @@ from typing import Any
 from stoker.errors import require_version
 
 CONFIG_VERSION = 2
-_IN_32_BITS = {"train.weight_bits": "32", "optim.state_bits": "32"}
-# For each version, the values that it implied for settings that its files omit.
+# For each old version, the values that it implied for settings that its files omit.
 OLD_DEFAULTS = {
     "1": {"train.cpu_bf16": "false", "data.reader_version": "1", "schedule.warmup_unit": "steps"}
-    | _IN_32_BITS,
-    "2": _IN_32_BITS,
 }
+# What a run was trained with, if it was stored before these settings existed.
+IN_32_BITS = {"train.weight_bits": "32", "optim.state_bits": "32"}
 
 
 def pop_version(tree: dict[str, Any], path: Path) -> str:
-    """Takes the version out of a config file's contents, and refuses one that is too new.
-
-    A file that a user wrote has none, and implies nothing.
-    """
-    if "version" not in tree:
-        return ""
-    version = str(tree.pop("version"))
+    """Takes the version out of a config file's contents, and refuses one that is too new."""
+    version = str(tree.pop("version", CONFIG_VERSION))
     require_version(int(version) if version.isdecimal() else version, CONFIG_VERSION, path)
     return version
 
 
 def migrate(values: dict[str, Any], version: str) -> dict[str, Any]:
     """Returns values that mean today what `values` meant in a file of this version."""
-    return OLD_DEFAULTS.get(version, {}) | values
+    values = OLD_DEFAULTS.get(version, {}) | values
+    # Only a stored run names its reader. Any other file leaves the bits for Stoker to choose.
+    return IN_32_BITS | values if "data.reader_version" in values else values

@@ -36,7 +36,7 @@ from stoker.planner.savings import (
 TENSOR_SIZES = (1, 2, 4, 8)  # Tensor parallelism pays only within a node.
 MAX_DEVICES = 4096
 ADVISED_LORA_RANK = 16
-# A bf16 sum of this many micro-batches' gradients is within 2%. Past 256, it may stop growing.
+# A bf16 sum of this many micro-batches' gradients is within 2%. Beyond, the error soon grows.
 MAX_BF16_MICRO_BATCHES = 64
 
 
