@@ -31,12 +31,14 @@ SHORT_RUN |= {"tokenizer.vocab_size": 512}
 
 
 def run_stoker(verb, settings):
-    """Runs in a process of its own. Returns its peak resident bytes, settings and metrics."""
+    """Runs in a process of its own. Returns its peak resident bytes, settings and val losses."""
     flags = [str(word) for name, value in settings.items() for word in (f"--{name}", value)]
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder, "run"))
         printed = subprocess.check_output([sys.executable, PEAK, verb, *flags, "--out", run.path])
-        return int(printed.split()[-1]), run.settings(), run.metrics()
+        rows = [*run.events("baseline"), *run.metrics()]
+        losses = [row["val_loss"] for row in rows if "val_loss" in row]
+        return int(printed.split()[-1]), run.settings(), losses
 
 
 def measure_memory(arguments):
@@ -54,9 +56,8 @@ def measure_loss(arguments):
     common |= {"train.steps": arguments.steps, "train.batch_size": 4, "train.seq_len": 256}
     common |= {"eval.every": arguments.steps}
     for name in arguments.only:
-        _, _, metrics = run_stoker("finetune", common | BITS[name])
-        losses = [f"{row['val_loss']:.4f}" for row in metrics if "val_loss" in row]
-        print(f"{name}: validation loss {' -> '.join(losses)}", flush=True)
+        _, _, losses = run_stoker("finetune", common | BITS[name])
+        print(f"{name}: validation loss from {losses[0]:.4f} to {losses[-1]:.4f}", flush=True)
 
 
 if __name__ == "__main__":
