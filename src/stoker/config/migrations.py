@@ -14,6 +14,8 @@ CONFIG_VERSION = 2
 OLD_DEFAULTS = {
     "1": {"train.cpu_bf16": "false", "data.reader_version": "1", "schedule.warmup_unit": "steps"}
 }
+# What a run was trained with, if it was stored before these settings existed.
+IN_32_BITS = {"train.weight_bits": "32", "optim.state_bits": "32"}
 
 
 def pop_version(tree: dict[str, Any], path: Path) -> str:
@@ -25,4 +27,6 @@ def pop_version(tree: dict[str, Any], path: Path) -> str:
 
 def migrate(values: dict[str, Any], version: str) -> dict[str, Any]:
     """Returns values that mean today what `values` meant in a file of this version."""
-    return OLD_DEFAULTS.get(version, {}) | values
+    values = OLD_DEFAULTS.get(version, {}) | values
+    # Only a stored run names its reader. Any other file leaves the bits for Stoker to choose.
+    return IN_32_BITS | values if "data.reader_version" in values else values

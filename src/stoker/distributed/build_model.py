@@ -23,6 +23,7 @@ from stoker.models.native.fast_path import (
 )
 from stoker.models.transformers.model import TransformersLM
 from stoker.models.weights import materialize
+from stoker.models.precision import store_in_bf16
 
 
 def build_model(parallelism: Parallelism) -> CausalLM:
@@ -66,6 +67,8 @@ def _build_transformers_class(parallelism: Parallelism) -> TransformersLM:
     model = add_adapters(
         TransformersLM(settings.model, compute.dtype), settings.lora, compute.dtype
     )
+    if settings.train.weight_bits == 16:
+        store_in_bf16(model)
     if compute.compiled:
         model.compile_blocks(parallelism.uses_cuda_graphs)
     if settings.train.activation_checkpointing:
@@ -76,6 +79,8 @@ def _build_transformers_class(parallelism: Parallelism) -> TransformersLM:
 def _build_decoder(parallelism: Parallelism) -> Decoder:
     settings, compute = parallelism.settings, parallelism.compute
     model, parallelism.pipeline = _split_decoder(parallelism, frozen=False)
+    if settings.train.weight_bits == 16:
+        store_in_bf16(model)
     if settings.train.fast_path:
         apply_fast_path(model, settings.train, compute)
     # The compiler recomputes less if it sees `checkpoint`, but a graph break inside one would

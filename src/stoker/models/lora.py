@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoker import console
+from stoker.i18n import Message
 from stoker.config.settings import LoraSettings
 from stoker.device import on_device
 from stoker.dtensor import local
@@ -205,15 +207,17 @@ def _targeted(candidates: dict[nn.Module, set[str]], targets: Collection[str]) -
         for target in targets
     }
     chosen = set().union(*matches.values()) if targets else set(candidates)
-    # One list often serves several models, and some have no gate. Any other miss is a mistake.
-    unknown = [name for name in targets if not matches[name] and name not in ("gate", "gate_proj")]
-    if unknown or not chosen:
-        known = {name.rpartition(".")[2] for names in candidates.values() for name in names}
-        raise StokerError(
-            "The model has no matrix among lora.targets ({targets}). It has {known}.",
-            targets=", ".join(unknown or targets),
-            known=", ".join(sorted(known)),
-        )
+    missed = ", ".join(name for name in targets if not matches[name])
+    known = sorted({name.rpartition(".")[2] for names in candidates.values() for name in names})
+    problem = Message(
+        "The model has no matrix among lora.targets ({targets}). It has {known}.",
+        targets=missed,
+        known=", ".join(known),
+    )
+    if not chosen:
+        raise StokerError(problem)
+    if missed:  # One list often serves several models.
+        console.note_once(problem)
     return [layer for layer in candidates if layer in chosen]
 
 
