@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from stoker import torch_compat
 
+NORM_PIECE = 1 << 20  # elements
 Value = TypeVar("Value")
 _stage_groups: list[tuple[dist.ProcessGroup, dist.ProcessGroup]] = []
 
@@ -145,8 +146,17 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """The norms of this rank's shards, in fp32 whatever their dtype."""
-    shards = [local(tensor) for tensor in tensors]
+    shards = [_with_same_norm(local(tensor)) for tensor in tensors]
     return stacked(torch_compat.foreach_norm(shards, dtype=torch.float32))
+
+
+def _with_same_norm(shard: Tensor) -> Tensor:
+    """A CPU's norm would first copy all of a 16-bit tensor to fp32, so it goes by pieces."""
+    is_dense_half = shard.element_size() == 2 and not shard.is_sparse
+    if not (shard.is_cpu and is_dense_half and shard.numel() > NORM_PIECE):
+        return shard
+    pieces = shard.flatten().split(NORM_PIECE)
+    return torch.stack(torch_compat.foreach_norm(pieces, dtype=torch.float32))
 
 
 def local_squared_norms(tensors: Sequence[Tensor]) -> Tensor:

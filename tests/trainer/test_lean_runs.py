@@ -1,6 +1,5 @@
 """Whole runs with 8-bit optimizer state and 16-bit weights, and how a run comes to use them."""
 
-import functools
 import math
 import re
 import shutil
@@ -16,7 +15,6 @@ from stoker.config.parsing import read_config
 from stoker.planner import memory
 from stoker.runs.checkpoints import read_tensors
 from stoker.runs.folder import RunFolder
-from stoker.trainer import fallback, launch
 
 LEAN = {"optim.state_bits": 8, "train.weight_bits": 16}
 ADAMW = {"optim.name": "adamw", "model.tied": True}
@@ -138,8 +136,6 @@ def test_out_of_memory_lowers_precision_only_before_a_checkpoint(
     train, run, monkeypatch, given, expected
 ):
     faults.out_of_memory(monkeypatch.setattr, most_tokens=0)
-    fall_back = functools.partial(fallback.fall_back, user_settings=given)
-    monkeypatch.setattr(launch, "fall_back", lambda *arguments: fall_back(*arguments[:4]))
     error = train(given | {"train.micro_batch_size": 1}, status=2).err
     assert re.findall(r"Starting again with --(\S+ \d+)", error) == expected
     assert RunFolder(run).settings().train.weight_bits == (16 if expected else 32)

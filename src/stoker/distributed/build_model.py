@@ -21,9 +21,9 @@ from stoker.models.native.fast_path import (
     is_one_graph,
     set_compute_dtype,
 )
+from stoker.models.precision import store_in_bf16
 from stoker.models.transformers.model import TransformersLM
 from stoker.models.weights import materialize
-from stoker.models.precision import store_in_bf16
 
 
 def build_model(parallelism: Parallelism) -> CausalLM:

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from stoker import console
-from stoker.i18n import Message
 from stoker.config.settings import LoraSettings
 from stoker.device import on_device
 from stoker.dtensor import local
 from stoker.errors import StokerError
+from stoker.i18n import Message
 from stoker.models.causal_lm import CausalLM
 from stoker.models.layers import AutocastLinear, GroupedLinear, Head, Linear
 from stoker.models.weights import Model, Weights, seeded_normal_

@@ -23,7 +23,7 @@ def fall_back(
     settings: Settings,
     parallelism: Parallelism,
     state: TrainState | None,
-    user_settings: Collection[str] = PRECISIONS,
+    user_settings: Collection[str],
 ) -> Settings:
     """The settings to restart with. Raises where nothing is left to try.
 

@@ -105,7 +105,7 @@ def launch(
                     on_start()
                     return _train(state, data)
             except Exception as error:
-                settings = fall_back(error, settings, parallelism, state)
+                settings = fall_back(error, settings, parallelism, state, user_settings)
             state, latest = None, world.run_on_rank0(Checkpoints(run.checkpoints).latest)
             parallelism, objective = _build_objective(settings, data, world)
             release_memory()
