@@ -120,6 +120,7 @@ def load(
     checkpoint: str = "latest",
     device: str | None = None,
     precision: str | None = None,
+    backend: str | None = None,
     format: str | None = None,
     separator: str | None = None,
     chat_template: str | None = None,
@@ -127,12 +128,13 @@ def load(
 ) -> TextGenerator:
     """A run, one of its checkpoints, a Hugging Face folder or a hub name, ready to generate.
 
-    `checkpoint` is `latest` or `best`. The other keywords are those of `train.*` and `data.*`.
+    `checkpoint` is `latest` or `best`. The other keywords are the settings of those names.
     """
     require_transformers()
     user_settings = {
         "train.device": device,
         "train.precision": precision,
+        "model.backend": backend,
         "data.format": format,
         "data.separator": separator,
         "data.chat_template": chat_template,
@@ -140,7 +142,7 @@ def load(
     }
     settings = Settings.from_flat(parse_settings(user_settings, ""))
     checkpoint = parse_argument("checkpoint", checkpoint, Literal["latest", "best"])
-    saved_model = open_model(os.fspath(model), checkpoint)
+    saved_model = open_model(os.fspath(model), checkpoint, backend=settings.model.backend)
     run_settings = saved_model.run_settings
     cpu_bf16 = (
         run_settings.train.cpu_bf16 if run_settings else gains_from_cpu_bf16(saved_model.settings)

@@ -60,6 +60,7 @@ def add_flags(parser: Parser) -> None:
         "data.reset_positions",
         "train.seq_len",
         "train.micro_batch_size",
+        "model.backend",
         "train.device",
         "train.precision",
         "train.seed",

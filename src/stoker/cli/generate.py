@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from stoker.inference.chat import Chat
     from stoker.inference.text_generator import TextGenerator
 
-LOADING_SETTINGS = (*PROMPT_FORMAT_SETTINGS, "train.device", "train.precision")
+LOADING_SETTINGS = (*PROMPT_FORMAT_SETTINGS, "model.backend", "train.device", "train.precision")
 PROMPT_FILE_SETTINGS = ("data.source", "data.encoding", "data.file_format", "data.skip_broken")
 DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 

@@ -73,7 +73,7 @@ def evaluate(
     """Prints each score as it comes, and returns them all."""
     inputs = inputs_of(overrides) | model_inputs(model) | {"--tasks": request.tasks}
     require_writable_files(request, inputs)
-    saved_model = open_model(model, checkpoint)
+    saved_model = open_model(model, checkpoint, backend=overrides.get("model.backend"))
     if request.include_path and not request.tasks:
         raise StokerError("--include_path is a folder of lm-eval's tasks. Name one with --tasks.")
     if request.tasks:

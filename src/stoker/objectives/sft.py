@@ -10,7 +10,6 @@ from stoker.config.settings import Settings
 from stoker.data.batches import Batch, Collator
 from stoker.data.examples import audit, packing
 from stoker.data.examples.sets import ExampleSet, Selection
-from stoker.data.run_data import DataFacts
 from stoker.i18n import tr
 from stoker.objectives.objective import Description, Split
 from stoker.objectives.tuning import Tuning, in_chunks
@@ -20,12 +19,7 @@ SAMPLED_STEPS = 32  # The length that micro-batches are padded to is chosen from
 
 
 class SFT(Tuning):
-    @staticmethod
-    def defaults(settings: Settings, facts: DataFacts) -> Settings:
-        if tokens := settings.train.batch_tokens:
-            examples = round(tokens * facts.examples / facts.training_tokens)
-            settings = settings.filled({"train.batch_size": min(max(examples, 1), facts.examples)})
-        return sft_defaults(settings, facts)
+    defaults = staticmethod(sft_defaults)
 
     def __init__(self, settings: Settings, examples: ExampleSet, collate: Collator) -> None:
         super().__init__(settings, examples, collate)

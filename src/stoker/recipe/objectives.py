@@ -41,6 +41,9 @@ def pretraining_defaults(settings: Settings, facts: DataFacts) -> Settings:
 
 
 def sft_defaults(settings: Settings, facts: DataFacts) -> Settings:
+    if tokens := settings.train.batch_tokens:
+        examples = round(tokens * facts.examples / facts.training_tokens)
+        settings = settings.filled({"train.batch_size": min(max(examples, 1), facts.examples)})
     settings = settings.filled({"train.batch_size": _examples_per_step(facts.examples)})
     return settings.filled(
         {

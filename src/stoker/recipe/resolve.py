@@ -53,7 +53,7 @@ def resolve(
     return settings
 
 
-def with_qlora_defaults(draft: Settings, user_settings: Collection[str]) -> Settings:
+def with_savings_unset(draft: Settings, user_settings: Collection[str]) -> Settings:
     """Unsets the savings of memory that the user did not give, so that `resolve` chooses them.
 
     QLoRA always recomputes activations, which would otherwise take the memory that 4 bits save.

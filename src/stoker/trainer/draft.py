@@ -34,7 +34,7 @@ from stoker.objectives import OBJECTIVES, with_objective
 from stoker.objectives.objective import Objective
 from stoker.planner.memory import Machine
 from stoker.recipe.lengths import MAX_DEFAULT_SEQ_LEN, can_grow_context, fill_lengths, fill_shape
-from stoker.recipe.resolve import resolve, with_qlora_defaults
+from stoker.recipe.resolve import resolve, with_savings_unset
 from stoker.runs.folder import RunFolder
 from stoker.trainer.untrained_tokens import require_own_vocabulary
 
@@ -109,7 +109,7 @@ def new_draft(user_settings: Mapping[str, Any], needs_data: bool = True) -> Draf
         shape = replace(as_transformers(native, "model"), vocab_size=model.vocab_size)
         settings = _with_shape(settings, shape, "model.backend", {})
     _check_lora(settings, user_settings)
-    settings = with_qlora_defaults(fill_lengths(settings), user_settings)
+    settings = with_savings_unset(fill_lengths(settings), user_settings)
     # Check the model's shape now, before the slow tokenising.
     shaped = fill_shape(settings, None)
     _require_matching_targets(shaped)

@@ -49,6 +49,10 @@ def run_padded(
     lengths = documents.lengths(len(row))
     ends = torch.tensor(lengths).cumsum(0)
     groups, outputs, places = group_by_length(lengths), [], []
+    passes = len(groups)
+    if in_lockstep:
+        dist.all_reduce(most := torch.tensor(passes, device=device), dist.ReduceOp.MAX)
+        passes = int(most)
     for group in groups:
         group_ends = ends[group, None]
         index = group_ends - torch.tensor(lengths)[group, None] + torch.arange(lengths[group[0]])
@@ -64,9 +68,6 @@ def run_padded(
     if documents.shared_prefixes is not None:
         order = order[documents.shared_prefixes[1]]
     result = torch.cat(outputs).index_select(0, order)[None]
-    if in_lockstep:
-        most = torch.tensor(len(groups), device=device)
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        for _ in range(int(most) - len(groups)):  # Adding it makes the backward pass run too.
-            result = result + 0 * run(tokens[:, :2], None).sum()
+    for _ in range(passes - len(groups)):  # Adding it makes the backward pass run too.
+        result = result + 0 * run(tokens[:, :2], None).sum()
     return result
