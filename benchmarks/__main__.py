@@ -12,7 +12,7 @@ BENCHMARKS = {
     for each in (
         *(training.speed, training.small, training.widths, training.whole_runs),
         *(training.memory, training.large, racing.race, training.finetune, training.mixture),
-        *(post_training.dpo, post_training.grpo),
+        *(post_training.lora, post_training.dpo, post_training.grpo),
         *(tools.prepare, tools.start, tools.generation, tools.cli, monitoring.monitor),
     )
 }
@@ -29,6 +29,7 @@ parser.add_argument("--litgpt_python", metavar="EXE", help="An interpreter that 
 parser.add_argument(
     "--pairs", nargs=3, metavar=("FILE", "SOURCE", "TARGET"), help="For `finetune`."
 )
+parser.add_argument("--instructions", type=Path, metavar="FILE", help="Alpaca rows, for `lora`.")
 parser.add_argument("--preferences", type=Path, metavar="FILE", help="Pairs, for `dpo`.")
 parser.add_argument("--prompts", type=Path, metavar="FILE", help="GSM8K's rows, for `grpo`.")
 parser.add_argument(

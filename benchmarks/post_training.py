@@ -1,7 +1,9 @@
-"""DPO and GRPO beside TRL."""
+"""LoRA, DPO and GRPO beside TRL."""
 
 import json
 from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks.contest import ROOT, Contest, mean_of
 from benchmarks.training import BEST, present, show, tiny_contest
@@ -14,6 +16,10 @@ WARM_UP = 1
 TRL = {"activation_checkpointing": False, "pad_to_multiple_of": None}
 TRL |= {"per_device_train_batch_size": 1}  # On a CPU, more rows only add padding.
 TRL_DPO = TRL | {"train_sampling_strategy": "sequential", "precompute_ref_log_probs": True}
+TRL_SFT = TRL | {
+    "train_sampling_strategy": "sequential",
+    "weights": "bfloat16" if BEST else "float32",
+}
 TRL_GRPO = TRL | {"shuffle_dataset": False}
 
 
@@ -23,6 +29,7 @@ class Work(NamedTuple):
     steps_a_turn: int
 
 
+SFT, LORA_RANK = Work(8, 512, 2), 16
 DPO = {"tiny": Work(8, 512, 2), "smol": Work(2, 256, 1)}
 GRPO = {"tiny": Work(16, 256, 2), "smol": Work(8, 128, 1)}
 
@@ -41,10 +48,14 @@ class TuningContest(Contest):
     def _write_examples(self, examples):
         train = self.settings.train
         is_dpo, count = train.objective == "dpo", self.steps * train.batch_size
-        count //= 1 if is_dpo else self.settings.grpo.group_size
+        count //= self.settings.grpo.group_size if train.objective == "grpo" else 1
         self.rows = []
         for number in examples.training.shuffled(range(count), train.seed).numbers:
             ids, is_answer = examples.training.store.read(number)
+            if train.objective == "sft":
+                labels = np.where(is_answer, ids, -100).tolist()
+                self.rows.append({"input_ids": ids.tolist(), "labels": labels})
+                continue
             start = is_answer.argmax() if is_dpo else len(ids)
             self.rows.append(row := {"prompt_ids": ids[:start].tolist()})
             if is_dpo:
@@ -62,6 +73,7 @@ class TuningContest(Contest):
             "objective": settings.train.objective,
             "model": settings.model.init_from,
             "rate": RATE,
+            "lora_rank": settings.lora.rank,
             "group_size": settings.grpo.group_size,
             "new_tokens": settings.grpo.max_new_tokens,
             "trl": self.trl | {n: json.loads(v) for n, v in changes.items() if "." not in n},
@@ -111,6 +123,18 @@ def grpo_contest(arguments, size):
     settings |= {"train.seq_len": 512, "grpo.max_new_tokens": GRPO[size].tokens}
     settings |= {"grpo.reward": f"{ROOT / 'benchmarks/contenders/rewards.py'}:checksum"}
     return TuningContest(arguments, size, GRPO[size], settings, TRL_GRPO)
+
+
+def lora(arguments):
+    """On every linear layer, through our decoder and through Transformers' class."""
+    if not arguments.instructions:
+        return
+    settings = {"train.objective": "sft", "data.path": arguments.instructions.resolve()}
+    settings |= {"train.seq_len": SFT.tokens, "lora.rank": LORA_RANK}
+    contest = TuningContest(arguments, "smol", SFT, settings, TRL_SFT)
+    print(f"LoRA of rank {LORA_RANK}, {SIZES['smol']}, {SFT.batch_size} examples a step")
+    print(f"  Examples of {contest.mean_length('input_ids'):.0f} tokens")
+    contest.compare(["Stoker", "Stoker, model.backend=transformers"], "examples")
 
 
 def dpo(arguments):

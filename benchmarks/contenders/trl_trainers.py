@@ -1,9 +1,9 @@
-"""TRL's DPOTrainer or GRPOTrainer, on Stoker's tokens and in Stoker's order."""
+"""TRL's SFTTrainer, DPOTrainer or GRPOTrainer, on Stoker's tokens and in Stoker's order."""
 
 import json
 
 import datasets
-import torch
+import peft
 import transformers
 import trl
 
@@ -47,9 +47,20 @@ options = {
 }
 options["gradient_accumulation_steps"] = job.batch_size // options["per_device_train_batch_size"]
 model = transformers.AutoModelForCausalLM.from_pretrained(
-    job.model, dtype=torch.float32, attn_implementation=options.pop("attention", "sdpa")
+    job.model,
+    dtype=options.pop("weights", "float32"),
+    attn_implementation=options.pop("attention", "sdpa"),
 )
-if job.objective == "dpo":
+if job.objective == "sft":
+    adapters = peft.LoraConfig(
+        r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear"
+    )
+    settings = trl.SFTConfig(
+        dataset_kwargs={"skip_prepare_dataset": True}, max_length=None, **options
+    )
+    dataset = datasets.Dataset.from_list(rows)
+    trainer = trl.SFTTrainer(model, settings, None, dataset, None, tokenizer, peft_config=adapters)
+elif job.objective == "dpo":
     for row in rows:  # for length grouping
         row["length"] = len(
             row["prompt_ids"] + max(row["chosen_ids"], row["rejected_ids"], key=len)
