@@ -1,8 +1,12 @@
 """Libraries that may be missing or too old, and so are checked before they are imported."""
 
+import contextlib
 import importlib
 import importlib.util
+import logging
 import re
+import warnings
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -88,3 +92,17 @@ def require_transformers() -> None:
 
 def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Silences Transformers and what it imports. The caller checks what they would warn of."""
+    with contextlib.ExitStack() as restore, warnings.catch_warnings(action="ignore"):
+        restore.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        from transformers.utils import logging as their_logging
+
+        if their_logging.is_progress_bar_enabled():
+            restore.callback(their_logging.enable_progress_bar)
+            their_logging.disable_progress_bar()
+        yield

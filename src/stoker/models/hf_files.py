@@ -15,6 +15,7 @@ from torch import Tensor
 
 from stoker import files, hub
 from stoker.errors import StokerError
+from stoker.extras import quietly
 from stoker.i18n import Message, message_of
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -82,9 +83,9 @@ def config_class(model_type: str | None, source: str) -> Any:
 def read_hf_config(source: str) -> Any:
     """Returns Transformers' config object for a config.json, its folder or a hub name."""
     local = hub.local_files_only(source)
-    from transformers import AutoConfig, PreTrainedConfig
+    with reading_model(source), quietly():
+        from transformers import AutoConfig, PreTrainedConfig
 
-    with reading_model(source):
         if raw_config := PreTrainedConfig.get_config_dict(source, local_files_only=local)[0]:
             # Checked before `AutoConfig`, which would ask to run the code of an unknown model.
             config_class(raw_config.get("model_type"), source)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from stoker import files, hub
 from stoker.config.settings import ModelSettings
 from stoker.errors import StokerError
-from stoker.extras import import_extra
+from stoker.extras import import_extra, quietly
 from stoker.i18n import Message, message_of
 from stoker.models.hf_files import (
     in_memory,
@@ -29,7 +29,7 @@ from stoker.models.native.families import FAMILIES
 from stoker.models.native.families.family import Family
 from stoker.models.native.hf_config import export_family, from_hf_config
 from stoker.models.native.hf_weights import HfCheckpoint, StoredTensor, stored_tensors
-from stoker.models.transformers.config import from_transformers_config, quietly, text_config
+from stoker.models.transformers.config import from_transformers_config, text_config
 from stoker.models.transformers.model import TransformersLM
 from stoker.models.transformers.weights import TransformersCheckpoint, load_network, weights_of
 from stoker.models.weights import Weights

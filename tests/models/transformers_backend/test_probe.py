@@ -132,3 +132,10 @@ def test_padded_batches_hold_each_document_once_and_waste_little(seed):
         padding = (lengths[group[0]] - lengths[group]).sum()
         assert lengths[group[0]] == lengths[group].max()
         assert padding <= max(128, 0.2 * lengths[group].sum())
+
+
+@pytest.mark.parametrize(("kind", "count"), [("gemma2", 4), ("qwen3", 4), ("cohere", 0)])
+def test_only_true_rms_norms_are_replaced(tiny, kind, count):
+    """Cohere's norm has one weight and an epsilon too, but subtracts the mean."""
+    block = probed(tiny(kind)).all_blocks()[0]
+    assert sum("forward" in vars(module) for module in block.modules()) == count

@@ -16,13 +16,14 @@ from stoker.convert.hf.model import (
 from stoker.convert.hf.model_card import History, model_card
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError, writing_to
+from stoker.extras import quietly
 from stoker.i18n import tr
 from stoker.models.base_model import find_base, is_multimodal, processor_configs
 from stoker.models.loading import SavedModel, open_model
 from stoker.models.native.families import FAMILIES
 from stoker.models.native.hf_weights import hf_tensors
 from stoker.models.size import parameter_count
-from stoker.models.transformers.config import quietly, text_config, to_transformers_config
+from stoker.models.transformers.config import text_config, to_transformers_config
 from stoker.models.transformers.model import TransformersLM
 from stoker.models.weights import Weights
 

@@ -3,10 +3,7 @@
 import contextlib
 import copy
 import json
-import logging
 import re
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from torch import nn
 
 from stoker.config.settings import ModelSettings
 from stoker.errors import StokerError
+from stoker.extras import quietly
 from stoker.i18n import Message
 from stoker.models.hf_files import config_class
 
@@ -30,23 +28,6 @@ _SIZE_FIELDS = {
 }
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DROPOUT_FIELD = re.compile("dropout|pdrop|layerdrop")
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Silences Transformers and PEFT. What they would warn of is checked by the caller."""
-    from transformers.utils import logging as their_logging
-
-    had_bars, level = their_logging.is_progress_bar_enabled(), logging.root.manager.disable
-    their_logging.disable_progress_bar()
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-        if had_bars:
-            their_logging.enable_progress_bar()
 
 
 def first_line(error: Exception) -> str:

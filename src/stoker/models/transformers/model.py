@@ -18,6 +18,7 @@ from stoker import torch_compat
 from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
 from stoker.device import Fp16Overflow
+from stoker.extras import quietly
 from stoker.i18n import Message
 from stoker.kernels.attention import Documents, Mask
 from stoker.kernels.cross_entropy import linear_cross_entropy
@@ -32,10 +33,10 @@ from stoker.models.transformers.cache import OwnCache, cache_argument
 from stoker.models.transformers.config import (
     build_network,
     meta_network,
-    quietly,
     text_config,
     to_transformers_config,
 )
+from stoker.models.transformers.norms import use_our_norms
 from stoker.models.transformers.padding import run_padded
 from stoker.models.transformers.probe import Probe, SpeedUps
 from stoker.models.weights import load_weights
@@ -175,6 +176,8 @@ class TransformersLM(CausalLM):
 
     def probe(self, try_all: bool = True) -> Message:
         dtype, was_training = self.dtype, self.training
+        if try_all:
+            use_our_norms([m for name, m in self.named_modules() if not self.needs_fp32(name)])
         # Where the weights allow it, the probe computes in fp32, which shows far smaller faults.
         dtypes = {p.dtype for name, p in self.named_parameters() if not self.is_in_tower(name)}
         if dtypes == {torch.float32} and not self.ranks_in_lockstep:

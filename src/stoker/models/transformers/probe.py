@@ -123,7 +123,7 @@ class Probe:
         return found
 
     def _plain(self, ids: Tensor) -> Tensor:
-        with self.model.computing():
+        with self.model.computing(), reference_kernels("norm"):
             return self.model.call_network(ids[None]).logits[0].float()
 
     def _agree(self, logits: Tensor, expected: Tensor, slack: float = 1) -> bool:

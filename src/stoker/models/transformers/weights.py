@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker import console, hub
 from stoker.config.settings import ModelSettings
 from stoker.errors import StokerError
+from stoker.extras import quietly
 from stoker.i18n import Message, tr
 from stoker.models.hf_files import (
     Tensors,
@@ -23,7 +24,6 @@ from stoker.models.hf_files import (
 from stoker.models.transformers.config import (
     from_transformers_config,
     model_class,
-    quietly,
     text_config,
     to_transformers_config,
 )
