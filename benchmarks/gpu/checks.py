@@ -234,6 +234,26 @@ def idle_experts(folder, device):
     assert not of_weights[counts == 0].any(), "an expert with no tokens has a gradient"
 
 
+def transformers_class(model_type, changes, folder, device):
+    """Its probe takes the same speed-ups as on the CPU, and every verb follows the CPU's curve."""
+    from benchmarks.tiny_models import write_tiny_model
+
+    runs, probes = Runs(folder, device), set()
+    write_tiny_model(model_type, folder / "base")
+    changes = changes | {"train.steps": 3, "optim.lr": 1e-4, "loss_scale.initial": 256}
+    for name, own in ("cpu", {"train.device": "cpu"}), ("device", {}):
+        printed = stoker(*runs.tune_words("finetune", "base", name, changes | own))
+        probes |= {
+            line.replace(", compiling", "") for line in printed.splitlines() if "Probe" in line
+        }
+    assert len(probes) == 1, probes
+    _assert_same_curves(runs, "device", "cpu", 0.06)
+    for verb in "dpo", "grpo":
+        stoker(*runs.tune_words(verb, "base", verb, changes))
+    stoker("generate", folder / "grpo", "--prompt", "The cat", "--max_new_tokens", 4)
+    stoker("export", folder / "device", "--out", folder / "export")
+
+
 CHECKS: dict[str, Callable[[Path, str], None]] = {
     "every-verb": every_verb,
     "packed": functools.partial(follows_the_cpu, PACKED),
@@ -252,4 +272,7 @@ CHECKS: dict[str, Callable[[Path, str], None]] = {
     "resume": functools.partial(resume, {}),
     "offload": offload,
     "qlora": qlora,
+    "gemma2": functools.partial(transformers_class, "gemma2", {"lora.rank": 2}),
+    "olmo2": functools.partial(transformers_class, "olmo2", {}),
+    "qwen3.5-moe": functools.partial(transformers_class, "qwen3_5_moe", {}),
 }

@@ -26,7 +26,11 @@ def test_every_verb(card, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["attention", "idle-experts", "mixture", *map(slow, ["packed", "gpt2", "offload"])]
+    "name",
+    [
+        *("attention", "idle-experts", "mixture", "olmo2"),
+        *map(slow, ["packed", "gpt2", "offload", "gemma2", "qwen3.5-moe"]),
+    ],
 )
 def test_the_checks_for_a_real_gpu(name, tmp_path):
     checks.CHECKS[name](tmp_path, "cuda")
