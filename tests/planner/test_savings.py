@@ -1,8 +1,11 @@
 """Which ways to save memory a run is given, and what it is told when none is enough."""
 
+from dataclasses import replace
+
 import pytest
 
 from stoker import StokerError
+from stoker.models.building import as_transformers
 from stoker.planner.fit import check_machine, find_adapters
 from stoker.planner.memory import estimate_memory
 from stoker.planner.savings import SAVINGS, describe_savings
@@ -77,8 +80,8 @@ def test_replicas_are_told_that_sharding_would_keep_32_bits(capsys):
 def test_transformers_keeps_more_activations_and_no_working_copies():
     plan = plan_for(172)
     ours, theirs = (
-        estimate_memory(plan.settings.changed({"model.backend": backend}), plan.machine, 1)
-        for backend in ("native", "transformers")
+        estimate_memory(replace(plan.settings, model=model), plan.machine, 1)
+        for model in (plan.settings.model, as_transformers(plan.settings.model, "model"))
     )
     assert ours.activations < theirs.activations <= 1.5 * ours.activations
     assert ours.other - theirs.other > 1.8 * plan.figures["parameters"]
