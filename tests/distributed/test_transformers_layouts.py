@@ -19,6 +19,10 @@ NAMES = "loss", "grad_norm", "val_loss", "reward", "kl", "balance_loss"
         slow("gemma2", "dpo", {"lora.rank": 2, "lora.dora": True, "lora.token_ids": [3]}),
         slow("gemma2", "grpo", {"lora.rank": 2, "grpo.beta": 0.1}),
         slow("deepseek_v3", "finetune", {"optim.name": "muon", "train.batch_size": 1}),
+        slow("gemma2", "grpo", {"train.unfrozen": ["blocks.-1.mlp"], "grpo.beta": 0.1}),
+        slow("llama", "finetune", {"train.unfrozen": ["blocks.-1.mlp", "lm_head"]}),
+        slow("llama", "dpo", {"lora.rank": 2, "train.unfrozen": ["embed_tokens"]}),
+        slow("gpt_oss", "finetune", {"lora.rank": 2, "lora.targets": ["experts.down_proj"]}),
         slow("mllama", "finetune", {}),  # Text leaves its cross-attention without gradients.
     ],
 )
@@ -36,3 +40,18 @@ def test_two_ranks_follow_one(two_ranks, tiny, tuning_rows, tmp_path, kind, verb
     expected = pytest.approx(curves(tmp_path / "alone", *NAMES), rel=2e-3, abs=1e-4)
     assert curves(tmp_path / "copies", *NAMES) == expected
     assert curves(tmp_path / "shards", *NAMES) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, {"lora.rank": 2}])
+def test_unfrozen_weights_follow_under_tensor_parallelism(
+    two_ranks, tiny, tuning_rows, tmp_path, changes
+):
+    def words(name, layout):
+        settings = changes | layout | {"train.unfrozen": ["blocks.-1.mlp", "lm_head"]}
+        return tiny_tune_words(tiny("llama"), tuning_rows, tmp_path / name, settings)
+
+    assert main(words("alone", {})) == 0
+    two_ranks(words("split", {"parallel.tensor": 2}))
+    expected = pytest.approx(curves(tmp_path / "alone", *NAMES), rel=2e-3, abs=1e-4)
+    assert curves(tmp_path / "split", *NAMES) == expected

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from stoker.models.loading import load_with_adapters, open_model
 from stoker.models.lora import add_adapters
 from stoker.models.native.decoder import meta_decoder
-from stoker.models.size import adapter_parameter_count
+from stoker.models.size import tuning_counts
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_adapters_in_peft_and_the_merged_export_give_our_logits(
     for theirs in merged, peft.PeftModel.from_pretrained(untuned, tmp_path / "adapters"):
         assert_close(theirs(tokens).logits, ours(tokens), atol=1e-4, rtol=0)
     count = sum(p.numel() for p in ours.parameters() if p.requires_grad)
-    assert count == adapter_parameter_count(trained.settings, trained.run_settings.lora)
+    assert count == tuning_counts(trained.run_settings).trained
 
 
 def test_in_bf16_the_frozen_matrices_are_16_bit_and_the_curve_holds(stoker, base, pairs, tmp_path):

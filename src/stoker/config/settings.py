@@ -289,7 +289,8 @@ class LoraSettings:
     """The dropout probability on the adapters' inputs."""
     targets: list[str] | None = setting(None)
     """The projections that get an adapter: of query, key, value, output, gate, up and down, or by
-    Transformers' names, such as q_proj. The default is all of them."""
+    Transformers' names, such as q_proj or experts.down_proj, or by a regular expression. The
+    default is `all`."""
     dora: bool = setting(False)
     """Also train the length of each row of an adapted matrix (DoRA). It is slower than LoRA."""
     quantize: Literal["none", "nf4"] = setting("none")
@@ -353,6 +354,9 @@ class TrainSettings:
     objective: str = setting(DERIVED)
     """The kind of training: pretrain, sft, dpo or grpo. By default the command and the data
     decide."""
+    unfrozen: list[str] | None = setting(None)
+    """Train only these modules or parameters fully, beside any LoRA adapters. Each is a name, such
+    as lm_head or blocks.-1, or a regular expression."""
     steps: int = setting(DERIVED, at_least=1)
     """The length of the run in optimizer steps. By default the sizes of the data and the model
     decide."""
@@ -418,6 +422,9 @@ class OptimSettings:
     follows from optim.lr."""
     vector_lr: float = setting(DERIVED, at_least=0)
     """The peak learning rate of norm weights and biases. The default follows from optim.lr."""
+    loraplus_ratio: float = setting(1.0, above=0)
+    """Multiply the learning rate of LoRA's B matrices, and of any vectors that train, by this
+    (LoRA+)."""
     weight_decay: float = setting(DERIVED, at_least=0)
     """The decoupled weight decay of matrices. The default depends on the optimizer, and is 0 for
     LoRA, pairs and chats."""
@@ -663,6 +670,16 @@ class Settings:
     def without_dropout(self) -> "Settings":
         names = "model.dropout", "model.attention_dropout", "lora.dropout"
         return self.changed(dict.fromkeys(names, 0.0))
+
+    @property
+    def trains_all_weights(self) -> bool:
+        return not (self.lora.rank or self.train.unfrozen)
+
+    @property
+    def needs_reference_copy(self) -> bool:
+        """Whether GRPO needs a second model. If only adapters train, turning them off serves."""
+        only_adapters = self.lora.rank and not self.train.unfrozen
+        return self.train.objective == "grpo" and bool(self.grpo.beta) and not only_adapters
 
     @property
     def unused_sections(self) -> list[str]:

@@ -12,8 +12,8 @@ from stoker.distributed.parallelism import Parallelism
 from stoker.distributed.pipeline import Pipeline
 from stoker.distributed.tensor_parallel import apply_tensor_parallel, shard_adapters
 from stoker.models.causal_lm import CausalLM
+from stoker.models.freezing import freeze
 from stoker.models.layers import WorkingWeights
-from stoker.models.lora import add_adapters, freeze
 from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.fast_path import (
     apply_fast_path,
@@ -23,6 +23,7 @@ from stoker.models.native.fast_path import (
 )
 from stoker.models.precision import store_in_bf16
 from stoker.models.transformers.model import TransformersLM
+from stoker.models.tuning import choose_trained
 from stoker.models.weights import materialize
 
 
@@ -64,9 +65,7 @@ def build_meta_model(parallelism: Parallelism) -> CausalLM:
 
 def _build_transformers_class(parallelism: Parallelism) -> TransformersLM:
     settings, compute = parallelism.settings, parallelism.compute
-    model = add_adapters(
-        TransformersLM(settings.model, compute.dtype), settings.lora, compute.dtype
-    )
+    model = choose_trained(TransformersLM(settings.model, compute.dtype), settings, compute.dtype)
     if settings.train.weight_bits == 16:
         store_in_bf16(model)
     if compute.compiled:
@@ -109,7 +108,7 @@ def _split_decoder(parallelism: Parallelism, frozen: bool) -> tuple[Decoder, Pip
     if frozen:
         freeze(model, dtype)
     else:
-        add_adapters(model, settings.lora, dtype)
+        choose_trained(model, settings, dtype)
     if shape.tensor > 1:
         shard_adapters(model, parallelism.mesh["tensor"])
     if parallelism.world.size > 1:

@@ -150,8 +150,15 @@ def _problems(settings: Settings, ranks: int) -> Iterator[Message]:
             "Under GRPO each rank samples for as long as it needs, and with parallel.expert they "
             "would wait for each other. Use --parallel.shard true instead."
         )
-    if lora.quantize != "none" and model.experts:
-        yield Message("lora.quantize does not work with a mixture of experts (MoE). Leave it out.")
+    if settings.train.unfrozen and parallel.pipeline > 1:  # A stage may have nothing to train.
+        yield Message(
+            "train.unfrozen does not work with parallel.pipeline. Use --parallel.shard true."
+        )
+    if lora.quantize != "none" and settings.needs_reference_copy:
+        yield Message(
+            "With train.unfrozen, grpo.beta needs a second copy of the model, which cannot be in 4 "
+            "bits. Leave out one of them, or lora.quantize."
+        )
     if lora.quantize != "none" and ranks > 1 and (is_sharded(parallel) or parallel.tensor > 1):
         yield Message(
             "A 4-bit base model cannot be split among devices. Leave out lora.quantize, or "

@@ -19,8 +19,9 @@ from stoker.errors import StokerError
 from stoker.i18n import Message
 from stoker.models.building import as_transformers, meta_model, settings_of
 from stoker.models.causal_lm import CausalLM
+from stoker.models.freezing import freeze
 from stoker.models.hf_files import open_hf_tensors, quantized_error, read_hf_config, stored_dtype
-from stoker.models.lora import add_adapters, freeze, merged_weights
+from stoker.models.lora import merged_weights
 from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.fast_path import for_inference, use_fp32_on_overflow
 from stoker.models.native.folder import (
@@ -39,6 +40,7 @@ from stoker.models.transformers.weights import (
     load_network,
     weights_of,
 )
+from stoker.models.tuning import choose_trained
 from stoker.models.weights import Weights, load_weights, materialize, with_new_tokens
 from stoker.outputs import inputs_of
 from stoker.runs.checkpoints import (
@@ -277,7 +279,7 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) ->
     settings = run.settings()
 
     def weights() -> Weights:
-        if settings.lora.rank:
+        if not settings.trains_all_weights:
             return _merged_weights(settings, checkpoint)
         stored = read_tensors(checkpoint.path, "model.")
         trained = ((name.removeprefix("model."), tensor) for name, tensor in stored)
@@ -310,7 +312,7 @@ def load_with_adapters(settings: Settings, checkpoint: Checkpoint) -> Decoder | 
 
 
 def _merged_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
-    """Yields a LoRA run's merged weights, with one module in memory at a time."""
+    """Yields the frozen and the trained weights, merged, with one module in memory at a time."""
     model, load_module = _blank_with_adapters(settings, checkpoint)
 
     @contextlib.contextmanager
@@ -327,16 +329,17 @@ def _blank_with_adapters(
     settings: Settings, checkpoint: Checkpoint
 ) -> tuple[Decoder | TransformersLM, Callable[[str], None]]:
     """Returns the model on the meta device, and a function that loads one submodule by name."""
-    model = add_adapters(meta_model(settings.model), settings.lora)
+    model = choose_trained(meta_model(settings.model), settings)
     checkpoints = Checkpoints(checkpoint.path.parent)
-    checkpoints.has_frozen()  # It raises if the frozen weights are damaged.
-    load_frozen, load_adapters = checkpoints.frozen.loader(), checkpoint.loader()
-
     # A weight that is tied is stored once, under its first name.
     stored = {True: model_tensors(model, True).keys(), False: model_tensors(model, False).keys()}
+    if stored[False]:  # `train.unfrozen` may name every weight.
+        checkpoints.has_frozen()  # It raises if the frozen weights are damaged.
+    sources = {False: checkpoints.frozen, True: checkpoint}
+    loaders = {trainable: sources[trainable].loader() for trainable in sources if stored[trainable]}
 
     def load_module(name: str) -> None:
-        for trainable, load in (False, load_frozen), (True, load_adapters):
+        for trainable, load in loaders.items():
             tensors = model_tensors(model, trainable, submodule=name)
             load({key: tensors[key] for key in tensors.keys() & stored[trainable]})
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -22,7 +23,10 @@ from stoker.dtensor import local
 from stoker.errors import StokerError
 from stoker.i18n import Message
 from stoker.models.causal_lm import CausalLM
+from stoker.models.freezing import freeze
 from stoker.models.layers import AutocastLinear, GroupedLinear, Head, Linear
+from stoker.models.lora_stacks import LoraStacks, adapt_stack
+from stoker.models.names import compile_pattern, split_names
 from stoker.models.weights import Model, Weights, seeded_normal_
 from stoker.runs.checkpoints import named_weights
 
@@ -159,66 +163,72 @@ def base_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {name: p for name, p in named_weights(model).items() if not is_adapter(name)}
 
 
-def freeze(model: Model, dtype: torch.dtype) -> Model:
-    """Freezes a model on the meta device, and gives its matrices `dtype` in place of fp32."""
-    model.requires_grad_(False)
-    for name, parameter in list(model.named_parameters()):
-        if parameter.ndim >= 2:
-            module_name, _, kind = name.rpartition(".")
-            cast = nn.Parameter(parameter.to(model.storage_dtype(name, dtype)), requires_grad=False)
-            setattr(model.get_submodule(module_name), kind, cast)
-    model.tie_weights()
-    return model
-
-
 def add_adapters(
-    model: Model, lora: LoraSettings, frozen_dtype: torch.dtype = torch.float32
+    model: Model,
+    lora: LoraSettings,
+    frozen_dtype: torch.dtype = torch.float32,
+    unfrozen: Collection[str] = (),
 ) -> Model:
-    """Adds adapters to a model on the meta device. It does nothing if `lora.rank` is 0."""
+    """Adds adapters to a model on the meta device. It does nothing if `lora.rank` is 0.
+
+    The parameters in `unfrozen` train fully, so they get no adapter and are not quantised.
+    """
     if not lora.rank:
         return model
-    freeze(model, frozen_dtype)
-    candidates = model.lora_layers()
-    for layer in _targeted(candidates, target_names(lora)):
-        _adapt(layer, lora)
-    if lora.quantize == "nf4":
-        for layer in candidates:
-            if isinstance(layer, Linear):
-                layer.make_quantized()
+    freeze(model, frozen_dtype, unfrozen)
+    layers, stacks = _targeted(model, split_names(lora.targets) or ["all"])
+    frozen_layers = [layer for layer in model.lora_layers() if not _trains_fully(layer)]
+    for layer in frozen_layers:
+        if layer in layers:
+            _adapt(layer, lora)
+        if lora.quantize == "nf4" and isinstance(layer, Linear):
+            layer.make_quantized()
+    for name in stacks:
+        if name not in unfrozen:
+            adapt_stack(model, name, lora)
     if lora.token_ids:
         _adapt_rows(model, lora.token_ids)
     return model
 
 
-def target_names(lora: LoraSettings) -> list[str]:
-    """`lora.targets`, however they were typed. No names mean all layers."""
-    names = ",".join(lora.targets or ()).lower().replace(",", " ").split()
-    return [] if {"all", "all-linear"} & set(names) else names
+def _trains_fully(layer: Any) -> bool:
+    return layer.weight.requires_grad
 
 
-def _targeted(candidates: dict[nn.Module, set[str]], targets: Collection[str]) -> list[nn.Module]:
-    """As in PEFT, a target is the end of a layer's name."""
-    matches = {
-        target: {
-            layer
-            for layer, names in candidates.items()
-            if any(f".{name}".lower().endswith(f".{target}") for name in names)
-        }
-        for target in targets
-    }
-    chosen = set().union(*matches.values()) if targets else set(candidates)
-    missed = ", ".join(name for name in targets if not matches[name])
-    known = sorted({name.rpartition(".")[2] for names in candidates.values() for name in names})
+def _targeted(model: Any, targets: list[str]) -> tuple[set[nn.Module], list[str]]:
+    """Returns the layers that get an adapter, and the names of the stacks of experts that do."""
+    candidates, all_stacks = model.lora_layers(), model.lora_stacks()
+    layers, stacks, missed = set[nn.Module](), set[str](), []
+    for target in targets:
+        is_named = _matcher(target)
+        new_layers = {layer for layer, names in candidates.items() if any(map(is_named, names))}
+        # A stack needs its module's name too, since `down_proj` alone means the plain MLPs.
+        is_qualified = re.fullmatch(r"\w+(\.\w+)+", target)
+        new_stacks = set(filter(is_named, all_stacks)) if is_qualified else set()
+        layers, stacks = layers | new_layers, stacks | new_stacks
+        if not (new_layers or new_stacks):
+            missed.append(target)
+    known = {name.rpartition(".")[2] for names in candidates.values() for name in names}
+    known |= {".".join(name.split(".")[-2:]) for name in all_stacks}
     problem = Message(
         "The model has no matrix among lora.targets ({targets}). It has {known}.",
-        targets=missed,
-        known=", ".join(known),
+        targets=", ".join(missed),
+        known=", ".join(sorted(known)),
     )
-    if not chosen:
+    if not (layers or stacks):
         raise StokerError(problem)
     if missed:  # One list often serves several models.
         console.note_once(problem)
-    return [layer for layer in candidates if layer in chosen]
+    return layers, [name for name in all_stacks if name in stacks]
+
+
+def _matcher(target: str) -> Callable[[str], object]:
+    """As in PEFT, a target is the end of a name, or a regular expression for a whole one."""
+    if target.lower() in ("all", "all-linear"):
+        return lambda name: True
+    if re.fullmatch(r"[\w.]+", target):
+        return lambda name: f".{name}".lower().endswith(f".{target.lower()}")
+    return compile_pattern(target, "lora.targets").fullmatch
 
 
 def _adapt(layer: Any, lora: LoraSettings) -> None:
@@ -247,6 +257,8 @@ def _adapt_rows(model: Any, ids: list[int]) -> None:
     embedding, head = model.embedding_layer, model.head_layer
     for table, lora_class in (embedding, LoraEmbedding), (head, LoraHead):
         if not isinstance(table.weight, nn.Parameter):  # It is on another stage of a pipeline.
+            continue
+        if _trains_fully(table):
             continue
         if model.settings.is_native:  # Transformers' classes use `with_trained_rows`.
             table.__class__ = lora_class
@@ -292,7 +304,10 @@ def merged_weights(
         module: Any = model.get_submodule(module_name)
         with loaded(module_name):
             for name in weight_names:
-                if (kind := name.rpartition(".")[2]) == "weight":
+                kind = name.rpartition(".")[2]
+                if isinstance(module, LoraStacks) and kind in module.lora_stacks:
+                    yield name, module.merged_stack(kind)
+                elif kind == "weight":
                     yield name, _merged_weight(module)
                 elif not (kind == "scales" and isinstance(module, Linear)):
                     yield name, getattr(module, kind)

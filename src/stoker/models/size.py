@@ -3,11 +3,14 @@
 import functools
 from typing import Any, NamedTuple
 
-from stoker.config.settings import LoraSettings, ModelSettings
+from stoker.config.settings import ModelSettings, Settings, TrainSettings
 from stoker.models.building import meta_model
-from stoker.models.lora import add_adapters, is_adapter
+from stoker.models.layers import Linear
+from stoker.models.lora import is_adapter
+from stoker.models.lora_stacks import LoraStacks
 from stoker.models.native import size as native
 from stoker.models.transformers.model import TransformersLM
+from stoker.models.tuning import choose_trained
 
 
 class _Counts(NamedTuple):
@@ -53,9 +56,20 @@ def active_parameter_count(model: ModelSettings) -> int:
     return counts.total - model.layers * counts.experts * inactive // experts
 
 
-def adapter_parameter_count(model: ModelSettings, lora: LoraSettings) -> int:
-    """Counts what LoRA trains: the adapters, and the rows of `lora.token_ids`."""
-    return _count_adapters(_Key(model), _Key(lora)) if lora.rank else 0
+class TuningCounts(NamedTuple):
+    trained: int  # with LoRA's adapters, and the rows of `lora.token_ids`
+    trained_tables: int  # of those, in embeddings and an LM head that train fully
+    frozen: int = 0
+    quantized: int = 0  # of the frozen ones
+    adapted_stacks: int = 0  # in the stacks of experts that have adapters, in one block
+
+
+def tuning_counts(settings: Settings) -> TuningCounts:
+    if settings.trains_all_weights:
+        counts = _counts(settings.model)
+        return TuningCounts(counts.total, counts.embeddings_and_head)
+    train = TrainSettings(unfrozen=settings.train.unfrozen)
+    return _count_tuned(_Key(Settings(model=settings.model, lora=settings.lora, train=train)))
 
 
 class _Key(str):
@@ -70,9 +84,21 @@ class _Key(str):
 
 
 @functools.lru_cache(maxsize=16)  # The planner asks hundreds of times.
-def _count_adapters(model: _Key, lora: _Key) -> int:
-    adapted = add_adapters(meta_model(model.settings), lora.settings)
-    return sum(p.numel() for name, p in adapted.named_parameters() if is_adapter(name))
+def _count_tuned(key: _Key) -> TuningCounts:
+    model = choose_trained(meta_model(key.settings.model), key.settings)
+    trained = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
+    unfrozen = {name: count for name, count in trained.items() if not is_adapter(name)}
+    tables = [name for name in unfrozen if model.parameter_role(name) in ("embedding", "head")]
+    quantized = [m for m in model.modules() if isinstance(m, Linear) and m.is_quantized]
+    experts = [m for m in model.modules() if isinstance(m, LoraStacks)]
+    stacks = [sum(getattr(m, name).numel() for name in m.lora_stacks) for m in experts]
+    return TuningCounts(
+        sum(trained.values()),
+        sum(unfrozen[name] for name in tables),
+        parameter_count(key.settings.model) - sum(unfrozen.values()),
+        sum(layer.in_features * layer.out_features for layer in quantized),
+        max(stacks, default=0),
+    )
 
 
 @functools.lru_cache(maxsize=16)

@@ -137,7 +137,7 @@ class GRPO(Tuning):
             is_local_process_zero=local_rank() == 0,
             run=start.run,
         )
-        if settings.grpo.beta and not settings.lora.rank:
+        if settings.needs_reference_copy:
             frozen = start.frozen_copy()
             self._reference = lambda model: contextlib.nullcontext(frozen)
 

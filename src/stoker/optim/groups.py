@@ -58,14 +58,17 @@ class Optimizers:
         self, weights: list[Tensor], settings: OptimSettings, muon_dtype: torch.dtype
     ) -> Iterator[torch.optim.Optimizer]:
         # A fused kernel takes tensors of one device mesh at a time.
-        by_role_and_mesh = defaultdict(list)
+        by_kind = defaultdict(list)
         for parameter in weights:
             mesh = getattr(parameter, "device_mesh", None)
-            by_role_and_mesh[self._role_of(self.names[parameter]), mesh].append(parameter)
+            role = self._role_of(name := self.names[parameter])
+            lr_ratio = settings.loraplus_ratio if ".lora_b." in name or role == "vector" else 1.0
+            by_kind[role, lr_ratio, mesh].append(parameter)
         for_muon: list[dict[str, Any]] = []
         for_adamw: list[dict[str, Any]] = []
-        for (role, _), parameters in by_role_and_mesh.items():
-            peak_lr = settings.lr if role == "matrix" else getattr(settings, f"{role}_lr")
+        for (role, lr_ratio, _), parameters in by_kind.items():
+            role_lr = settings.lr if role == "matrix" else getattr(settings, f"{role}_lr")
+            peak_lr = role_lr * lr_ratio
             # Beside Muon, the embeddings' learning rate is so high that decay would erase them.
             decays = role == "matrix" or (role != "vector" and settings.name == "adamw")
             decay = settings.weight_decay if decays else 0.0

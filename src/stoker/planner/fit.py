@@ -95,8 +95,8 @@ def describe_fit(fit: Fit | None) -> Message:
 
 def find_adapters(settings: Settings, machine: Machine) -> str | None:
     """Returns the flags of LoRA, or else of QLoRA, with which a base model's tuning would fit."""
-    if not settings.model.init_from:
-        return None
+    if not settings.model.init_from or (settings.train.unfrozen and not settings.lora.rank):
+        return None  # Adapters would only add to the weights that the user chose to train.
     lora: dict[str, Any] = {} if settings.lora.rank else {"lora.rank": ADVISED_LORA_RANK}
     unfitted = settings.changed(dict.fromkeys([*SAVINGS, "train.micro_batch_size"]))
     for changes in lora, lora | {"lora.quantize": "nf4"}:

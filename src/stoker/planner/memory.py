@@ -16,11 +16,11 @@ from stoker.inference.generate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
 from stoker.kernels.cross_entropy import default_chunk_rows
 from stoker.kernels.nf4 import BYTES_PER_WEIGHT as NF4_BYTES_PER_WEIGHT
 from stoker.models.size import (
-    adapter_parameter_count,
     block_parameter_count,
     embedding_and_head_parameter_count,
     expert_parameter_count,
     parameter_count,
+    tuning_counts,
 )
 from stoker.optim.lean import max_piece_elements
 from stoker.optim.muon import max_batch_elements
@@ -132,17 +132,16 @@ def stages_of(settings: Settings, devices: int) -> list[Stage]:
 
 
 def trained_parameter_count(settings: Settings) -> int:
-    return adapter_parameter_count(settings.model, settings.lora) or parameter_count(settings.model)
+    return tuning_counts(settings).trained
 
 
 def frozen_bytes(settings: Settings, bytes_per_value: int) -> int:
-    """The size of LoRA's base model, or of GRPO's reference model, in the compute precision."""
-    has_reference = settings.train.objective == "grpo" and settings.grpo.beta
-    count = parameter_count(settings.model) if settings.lora.rank or has_reference else 0
-    if settings.lora.quantize == "none":
-        return bytes_per_value * count
-    embeddings = embedding_and_head_parameter_count(settings.model)
-    return bytes_per_value * embeddings + round((count - embeddings) * NF4_BYTES_PER_WEIGHT)
+    """The size of the frozen weights and of GRPO's reference model, in the compute precision."""
+    counts = tuning_counts(settings)
+    plain = counts.frozen - counts.quantized
+    if settings.needs_reference_copy:
+        plain += parameter_count(settings.model)
+    return bytes_per_value * plain + round(counts.quantized * NF4_BYTES_PER_WEIGHT)
 
 
 def sampling_bytes(settings: Settings, machine: Machine) -> int:
@@ -176,8 +175,7 @@ def saves_in_background(settings: Settings, on_cpu: bool) -> bool:
 
 def optimizer_bytes(settings: Settings) -> int:
     """AdamW keeps two moments for each parameter, and Muon one. Embeddings always use AdamW."""
-    embeddings = 0 if settings.lora.rank else embedding_and_head_parameter_count(settings.model)
-    total = trained_parameter_count(settings)
+    total, embeddings, *_ = tuning_counts(settings)
     moments = total + (total if settings.optim.name == "adamw" else embeddings)
     return round(bytes_per_moment(settings) * moments)
 
@@ -245,7 +243,8 @@ def stage_memory(
     weights = trained_bytes + int(frozen_bytes(settings, machine.bytes_per_value) * share)
     moments = 2 * trained
     if settings.optim.name == "muon":
-        moments = trained + (0 if settings.lora.rank else stage.embedding_params // stage.shards)
+        tables = min(tuning_counts(settings).trained_tables, stage.embedding_params)
+        moments = trained + tables // stage.shards
     checkpoint = trained_bytes + round(bytes_per_moment(settings) * moments)
     in_blocks = stage.block_params + stage.expert_params
     if settings.parallel.offload and not machine.is_cpu:
@@ -301,7 +300,10 @@ def _scratch_bytes(settings: Settings, machine: Machine, stage: Stage, tokens: i
         scratch += min(rows, tokens // shape.context) * vocab * logit_bytes
         if settings.lora.token_ids:  # a copy of the LM head with the trained rows, and its gradient
             scratch += (4 + 2 * machine.bytes_per_value) * vocab * model.width
-    if stage.embedding_params and not settings.lora.rank:
+    counts = tuning_counts(settings)
+    # One block's stacks of experts with their adapters added, and the gradient of those sums.
+    scratch += 2 * machine.bytes_per_value * counts.adapted_stacks
+    if stage.embedding_params and counts.trained_tables:
         # An embedding's gradient before it is accumulated: one in fp32, or a tied pair in bf16.
         in_bf16 = settings.train.weight_bits == 16 and _computes_as_stored(settings, machine)
         scratch += (2 if in_bf16 and not model.tied else 4) * vocab * model.width

@@ -27,8 +27,8 @@ from stoker.models.base_model import choose_base
 from stoker.models.building import as_transformers, meta_model, settings_of
 from stoker.models.hf_files import read_hf_config
 from stoker.models.loading import SavedModel
-from stoker.models.lora import add_adapters
-from stoker.models.size import adapter_parameter_count
+from stoker.models.size import tuning_counts
+from stoker.models.tuning import choose_trained
 from stoker.monitor.selection import select
 from stoker.objectives import OBJECTIVES, with_objective
 from stoker.objectives.objective import Objective
@@ -44,7 +44,7 @@ OVERRIDABLE_MODEL_SETTINGS = ("init_from", "config", "dropout", "attention_dropo
 
 def parameter_names(settings: Settings) -> list[str]:
     """The names of the trainable parameters."""
-    model = add_adapters(meta_model(settings.model), settings.lora)
+    model = choose_trained(meta_model(settings.model), settings)
     return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
 
@@ -113,7 +113,7 @@ def new_draft(user_settings: Mapping[str, Any], needs_data: bool = True) -> Draf
     # Check the model's shape now, before the slow tokenising.
     shaped = fill_shape(settings, None)
     _require_matching_targets(shaped)
-    adapter_parameter_count(shaped.model, settings.lora)  # It refuses targets that match nothing.
+    _check_what_trains(shaped)
     settings = settings.filled({"train.cpu_bf16": shaped.train.cpu_bf16})
 
     data, has_data = settings.data, needs_data or bool(settings.data.path)
@@ -256,10 +256,35 @@ def _check_lora(settings: Settings, user_settings: Mapping[str, Any]) -> None:
         unused.append("lora.quantize")
     if settings.lora.dora:
         unused.append("lora.dora")
+    if settings.optim.loraplus_ratio != 1:
+        unused.append("optim.loraplus_ratio")
     if unused and not settings.lora.rank:
         raise StokerError(
             "{name} does nothing without LoRA. Turn it on: --lora.rank 16.", name=unused[0]
         )
+
+
+def _check_what_trains(settings: Settings) -> None:
+    model, lora = settings.model, settings.lora
+    if settings.train.unfrozen and not model.init_from:
+        raise StokerError(
+            "train.unfrozen tunes parts of a pretrained model. Name one with --model.init_from."
+        )
+    counts = tuning_counts(settings)  # It refuses names that match nothing.
+    if lora.quantize != "none" and model.experts:
+        console.note(
+            tr(
+                "lora.quantize leaves a MoE's experts in the precision of the computation, so only "
+                "{share:.0%} of the frozen weights are in 4 bits.",
+                share=counts.quantized / max(counts.frozen, 1),
+            )
+        )
+    if lora.rank and model.tied and counts.trained_tables:
+        console.note(
+            tr("The embedding and the LM head stay tied and train as one, where PEFT unties them.")
+        )
+    if settings.tokenizer.add_tokens and not (lora.rank or counts.trained_tables):
+        console.note(tr("train.unfrozen leaves the embedding frozen, so new tokens cannot learn."))
 
 
 def _starting_tokenizer(settings: Settings, base: SavedModel | None) -> Tokenizer | None:

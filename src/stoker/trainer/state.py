@@ -115,7 +115,8 @@ class TrainState:
         if self._must_load_frozen:
             self._restore_frozen_weights(self.model)
             # GRPO's reference model goes to the same folder, and must not be overwritten.
-            self._must_load_frozen = bool(self.settings.lora.rank)
+            has_copy = self.settings.needs_reference_copy
+            self._must_load_frozen = not (self.settings.trains_all_weights or has_copy)
         # DPO needs the weights of step 0 for its reference, even when it resumes.
         initial_model = functools.cache(self._reset_to_step_0)
         self._let_objective_prepare(values, initial_model)
@@ -184,9 +185,8 @@ class TrainState:
     def _reset_to_step_0(self) -> CausalLM:
         for tensor in (self.optimizers.state_dict() | self.auxiliary_loss.state_dict()).values():
             tensor.zero_()
-        if self.settings.lora.rank:
-            init_adapters(self.model, self.settings.train.seed)
-        else:
+        if self.settings.train.unfrozen or not self.settings.lora.rank:
             self._load_base_weights(self.model)
+        init_adapters(self.model, self.settings.train.seed)
         self._probe(self.model)
         return self.model

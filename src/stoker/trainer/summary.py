@@ -13,8 +13,8 @@ from stoker.i18n import Message, tr
 from stoker.models.native.hf_config import export_family, why_not_exportable
 from stoker.models.size import (
     active_parameter_count,
-    adapter_parameter_count,
     parameter_count,
+    tuning_counts,
 )
 from stoker.objectives.objective import Description
 from stoker.optim.schedules import peak_factor, warmup_steps
@@ -48,6 +48,7 @@ def announce(settings: Settings, description: Description, parallelism: Parallel
         ),
         "MoE": _experts(model) if model.experts else "",
         "LoRA": _lora(settings) if settings.lora.rank else "",
+        tr("Tuned"): _unfrozen(settings) if settings.train.unfrozen else "",
         tr("Data"): description.data,
         tr("Run"): description.run,
         tr("LR"): _learning_rate(settings),
@@ -80,11 +81,16 @@ def _experts(model: ModelSettings) -> str:
     )
 
 
+def _unfrozen(settings: Settings) -> str:
+    count = parameter_count(settings.model) - tuning_counts(settings).frozen
+    return tr("{count} of the model's parameters train fully", count=console.count(count))
+
+
 def _lora(settings: Settings) -> str:
     line = tr(
         "rank {rank}: {trained} parameters train, the rest is frozen",
         rank=settings.lora.rank,
-        trained=console.count(adapter_parameter_count(settings.model, settings.lora)),
+        trained=console.count(tuning_counts(settings).trained),
     )
     return line + (tr(" in 4 bits") if settings.lora.quantize == "nf4" else "")
 

@@ -10,7 +10,8 @@ from stoker import files
 from stoker.config.settings import LoraSettings
 from stoker.convert.hf.model import Storage, building_export, write_hf_model
 from stoker.convert.hf.model_card import History, model_card
-from stoker.convert.hf.transformers_class import name_beside_tower, write_transformers_model
+from stoker.convert.hf.modules_to_save import modules_to_save
+from stoker.convert.hf.transformers_class import write_transformers_model
 from stoker.data.tokenizer import Tokenizer
 from stoker.errors import StokerError
 from stoker.models.causal_lm import CausalLM
@@ -24,10 +25,12 @@ from stoker.models.lora import (
     merged_weights,
     trained_tables,
 )
+from stoker.models.lora_stacks import LoraStacks, StackAdapter
+from stoker.models.names import name_beside_tower
 from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.families.family import Family
 from stoker.models.native.hf_config import export_family, why_not_exportable
-from stoker.models.size import adapter_parameter_count, parameter_count
+from stoker.models.size import parameter_count, tuning_counts
 from stoker.models.transformers.model import TransformersLM
 from stoker.models.weights import Weights, load_weights, materialize, save_tensors
 from stoker.outputs import FolderOutput
@@ -60,7 +63,7 @@ def write_adapter_folder(
     family = export_family(settings) if settings.is_native else None
     if settings.is_native and family is None:
         raise StokerError(why_not_exportable(settings))
-    count = adapter_parameter_count(settings, lora)
+    count = tuning_counts(history.settings).trained
     size = storage.dtype.itemsize * (count + (0 if base else parameter_count(settings)))
     card = model_card(out.resolve().name, "peft", settings, tokenizer, history)
     with building_export(out, ADAPTER_FOLDER, size, tokenizer, history.step, card) as folder:
@@ -83,6 +86,9 @@ def _without_adapters(model: CausalLM) -> Weights:
     for _, layer in adapted(model):
         layer.lora_b.weight.zero_()
         layer.lora_magnitude = None
+    for module in model.modules():
+        if isinstance(module, StackAdapter):
+            module.lora_b.weight.zero_()
     return merged_weights(model)
 
 
@@ -121,6 +127,15 @@ def write_adapters(
             ranks[target] = len(adapter["lora_A.weight"])
     for name, table in trained_tables(model):  # PEFT saves a resized embedding whole.
         tensors[f"base_model.model.{their_name(name)}.weight"] = table
+    saved_modules = {base.module_name(n): t for n, t in modules_to_save(model, family).items()}
+    for name, whole in saved_modules.items():
+        for key, tensor in whole.items():  # A copy, since safetensors refuses tied tensors.
+            tensors[f"base_model.model.{name}.{key}"] = tensor.detach().clone()
+    stacks = []
+    for name, module in model.named_modules():
+        if isinstance(module, LoraStacks):
+            stacks += [f"{name}.{stack}" for stack in module.lora_stacks]
+            tensors |= {f"base_model.model.{name}.{key}": t for key, t in _stack_adapters(module)}
     other_ranks = {name: rank for name, rank in ranks.items() if rank != lora.rank}
     config = {
         "peft_type": "LORA",
@@ -138,9 +153,20 @@ def write_adapters(
         "bias": "none",
         "inference_mode": True,
     }
+    # These are left out where unused, since older versions of PEFT may not know them.
+    config |= {"modules_to_save": list(saved_modules)} if saved_modules else {}
+    config |= {"target_parameters": stacks} if stacks else {}
     files.write_json(folder / "adapter_config.json", config)
     stored = {name: storage.cast(name, tensor) for name, tensor in tensors.items()}
     save_tensors(stored, folder / "adapter_model.safetensors")
+
+
+def _stack_adapters(module: LoraStacks) -> Weights:
+    """PEFT wraps the module once for each stack, and joins all experts' factors in one matrix."""
+    for depth, adapter in enumerate(reversed(module.lora_stacks.values())):
+        wrapper, a, b = "base_layer." * depth, adapter.lora_a.weight, adapter.lora_b.weight
+        yield f"{wrapper}lora_A.weight", a.detach().flatten(0, 1)  # [experts * rank, in]
+        yield f"{wrapper}lora_B.weight", b.detach().permute(1, 2, 0).flatten(1).contiguous()
 
 
 @torch.no_grad()

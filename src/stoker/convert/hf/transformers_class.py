@@ -19,6 +19,7 @@ from stoker.errors import StokerError, writing_to
 from stoker.i18n import tr
 from stoker.models.base_model import find_base, is_multimodal, processor_configs
 from stoker.models.loading import SavedModel, open_model
+from stoker.models.names import name_beside_tower
 from stoker.models.native.families import FAMILIES
 from stoker.models.native.hf_weights import hf_tensors
 from stoker.models.size import parameter_count
@@ -95,8 +96,3 @@ def with_vision_tower(native: SavedModel) -> SavedModel:
 
     settings = replace(whole.settings, vocab_size=native.settings.vocab_size)
     return replace(native, settings=settings, weights=weights)
-
-
-def name_beside_tower(name: str) -> str:
-    """Beside a vision tower, Transformers keeps all but the head one level further down."""
-    return name.replace("model.", "model.language_model.", 1) if name.startswith("model.") else name

@@ -30,8 +30,8 @@ from stoker.models.layers import (
     project,
 )
 from stoker.models.lora import PROJECTION_NAMES
+from stoker.models.names import transformers_names
 from stoker.models.native.experts import MixtureOfExperts
-from stoker.models.native.families import FAMILIES
 from stoker.models.native.rope import Rotation, rotation
 from stoker.models.native.weights import init_weights
 
@@ -173,11 +173,16 @@ class Decoder(CausalLM):
         return [module for module in self.modules() if isinstance(module, Block)]
 
     def lora_layers(self) -> dict[nn.Module, set[str]]:
-        family, layers = FAMILIES[self.settings.arch], {}
+        layers = {}
         for name, module in self.named_modules():
             if (kind := name.rpartition(".")[2]) in PROJECTION_NAMES:
-                layers[module] = {name, PROJECTION_NAMES[kind], family.module_name(name)}
+                layers[module] = {name, PROJECTION_NAMES[kind]}
+                layers[module] |= transformers_names(self.settings, name)
         return layers
+
+    def lora_stacks(self) -> list[str]:
+        """Its experts are among `lora_layers`, where Transformers' classes have bare tensors."""
+        return []
 
     def tie_weights(self) -> None:
         if self.settings.tied:

@@ -114,7 +114,8 @@ class TransformersLM(CausalLM):
         is_matrix = parameter.ndim == 2 and kind == "weight" and min(parameter.shape) > 1
         is_stack = structure.is_stack_of_experts(module, parameter, self.settings.experts)
         # The rest, such as a convolution's kernel or a table of decay rates, is no linear map.
-        return "matrix" if is_matrix or is_stack else "vector"
+        is_factor = module_name.endswith((".lora_a", ".lora_b"))  # even at rank 1
+        return "matrix" if is_matrix or is_stack or is_factor else "vector"
 
     def tie_weights(self) -> None:
         for (first_module, first_name), *others in self._uses:
@@ -131,7 +132,7 @@ class TransformersLM(CausalLM):
         return any(f".{part}." in f".{name}." for part in parts)
 
     def lora_layers(self) -> dict[nn.Module, set[str]]:
-        """Every linear layer in the blocks but a MoE's router. Stacks of experts stay frozen."""
+        """Every linear layer in the blocks but a MoE's router."""
         ours = {theirs: name for name, theirs in PROJECTION_NAMES.items()}
         in_blocks = {module for block in self._blocks for module in block.modules()}
         layers = {}
@@ -146,6 +147,11 @@ class TransformersLM(CausalLM):
             ):
                 layers[module] = {name, ours.get(last_name, name)}
         return layers
+
+    def lora_stacks(self) -> list[str]:
+        """The names of the stacks of experts, which get adapters only on request."""
+        stacks = {stack for block in self._blocks for stack in self.expert_stacks(block)}
+        return [name for name, p in self.named_parameters() if p in stacks]
 
     def init_weights(self, seed: int, unit_variance_embedding: bool = False) -> None:
         """Uses the class's own initialisation, which needs the whole model in host memory."""
