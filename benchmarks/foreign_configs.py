@@ -6,7 +6,8 @@ Every YAML file under `examples/` that names a model and a training set is a can
 picks the text-only SFT, pretraining and DPO ones that need no other engine, by their own keys and
 without asking Stoker. Each then trains two steps in this process, with only these changes:
 
-- The model is a tiny Llama with a chat template. LoRA's targets keep the names that a Llama has.
+- The model is a tiny Llama with a chat template, or a Mixtral if the example adapts experts. If it
+  has none of the modules that the example chooses to train, one that it has is added.
 - A data set on the hub becomes local rows, with the columns that the example describes.
 - A step is four sequences of at most 512 tokens, on one device, with no tracker.
 """
@@ -24,7 +25,7 @@ from pathlib import Path
 import yaml
 
 ROWS = 200
-LLAMA_MODULES = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+LLAMA_MODULE = re.compile(r"((self_attn|mlp)\.)?([qkvo]|gate|up|down)_proj")
 TEMPLATE = (
     "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>{% endfor %}"
     "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
@@ -70,13 +71,14 @@ def dataset_info(config, checkout):
     return {name: info[name] for name in names if name in info}
 
 
-def write_model(folder, configs):
+def write_model(folder, configs, is_moe=False):
     """The tokenizer has every start and end token that an example names, as its model would."""
     import tokenizers
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    named = [config.get("special_tokens") or {} for config in configs]
+    named = [config.get(key) for config in configs for key in ("special_tokens", "tokens")]
+    named = [tokens for tokens in named if isinstance(tokens, dict)]
     special = {
         tokens[key] for tokens in named for key in ("bos_token", "eos_token") if key in tokens
     }
@@ -92,14 +94,16 @@ def write_model(folder, configs):
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        "mixtral" if is_moe else "llama",
+        num_key_value_heads=2,
         vocab_size=len(tokenizer),
         num_hidden_layers=1,
         bos_token_id=None,
         eos_token_id=None,
         **shape,
     )
-    LlamaForCausalLM(config).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def stand_in_rows(entry, is_dpo=False):
@@ -132,11 +136,13 @@ def with_stand_ins(config, model, folder):
         if key in config:
             config[key] = str(model)
     config.pop("revision_of_model", None)  # It is part of the model's name.
-    if isinstance(targets := config.get("lora_target_modules"), list):
-        kept = [
-            name for name in targets if re.sub(r"^(self_attn|mlp)\.", "", name) in LLAMA_MODULES
-        ]
-        config["lora_target_modules"] = kept or ["q_proj"]
+    targets, unfrozen = config.get("lora_target_modules"), config.get("unfrozen_parameters")
+    if isinstance(targets, str):  # The stand-in has no vision tower to lie beside.
+        config["lora_target_modules"] = targets.replace("language_model.", "")
+    elif targets and not any(map(LLAMA_MODULE.fullmatch, targets)):
+        config["lora_target_modules"] = [*targets, "q_proj"]
+    if unfrozen and not any("lm_head" in pattern for pattern in unfrozen):
+        config["unfrozen_parameters"] = [*unfrozen, "lm_head"]
     for key in ("datasets", "pretraining_dataset", "test_datasets"):
         for number, entry in enumerate(config.get(key) or ()):
             file = folder / f"{key}-{number}.jsonl"
@@ -203,9 +209,12 @@ def main():
         chosen = [(path, config) for path, config in found if not excluded(config, checkout)]
         ran, approximate = 0, collections.Counter()
         with tempfile.TemporaryDirectory() as scratch:
-            write_model(model := Path(scratch, "model"), [config for _, config in chosen])
+            models = {is_moe: Path(scratch, f"model-{is_moe}") for is_moe in (False, True)}
+            for is_moe, model in models.items():
+                write_model(model, [config for _, config in chosen], is_moe)
             for number, (path, config) in enumerate(chosen):
                 (folder := Path(scratch, str(number))).mkdir()
+                model = models[bool(config.get("lora_target_parameters"))]
                 problems, keys = run(config, checkout, model, folder)
                 ran += not problems
                 approximate.update(keys)

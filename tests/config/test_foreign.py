@@ -131,7 +131,31 @@ def test_llama_factorys_defaults_apply(translated, monkeypatch):
         (
             AXOLOTL + r"lora_target_modules: model.layers.[\d]+.(self_attn).(q|v|up)_proj",
             "--adapter lora --lora_r 4",
-            {"lora.targets": ["q_proj", "v_proj"]},
+            {"lora.targets": [r"model.layers.[\d]+.(self_attn).(q|v|up)_proj"]},
+        ),
+        (
+            AXOLOTL + "lora_target_parameters: [experts.down_proj]\nlora_target_linear: true",
+            "--adapter lora --lora_r 4",
+            {"lora.targets": ["all", "experts.down_proj"], "model.backend": "transformers"},
+        ),
+        (
+            AXOLOTL + "lora_modules_to_save: [lm_head]\nloraplus_lr_ratio: 8\nweight_decay: 1",
+            "--adapter lora --lora_r 4",
+            {"train.unfrozen": ["lm_head"], "optim.loraplus_ratio": 8, "optim.weight_decay": 0},
+        ),
+        (AXOLOTL + "lora_modules_to_save: [lm_head]", "", {"train.unfrozen": None}),
+        (
+            AXOLOTL + "unfrozen_parameters: ['model.layers.[12].+gate']",
+            "",
+            {"train.unfrozen": [r"^(?:model\.layers\.[12].+gate).*"]},
+        ),
+        (AXOLOTL + "tokens: {eos_token: a}", "", {"tokenizer.end_token": "a"}),
+        (LLAMA_FACTORY, "--additional_target wte,norm", {"train.unfrozen": ["wte", "norm"]}),
+        (LLAMA_FACTORY, "--finetuning_type freeze", {"train.unfrozen": [r"^blocks\.(-2|-1)"]}),
+        (
+            LLAMA_FACTORY + "freeze_trainable_layers: -2\nfreeze_trainable_modules: mlp",
+            "--finetuning_type freeze --freeze_extra_modules norm",
+            {"train.unfrozen": [r"^blocks\.(0|1)\.mlp", "norm"], "lora.rank": None},
         ),
         (
             "",

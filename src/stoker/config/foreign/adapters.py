@@ -7,13 +7,6 @@ from stoker.config.foreign.keys import Keys
 from stoker.i18n import Message
 
 NAME_AS_BASE = Message("give the adapters' folder as the model instead, and they are merged")
-# PEFT takes a single text as a regular expression over whole module names. This is the usual one,
-# for some projections of every block: `model.layers.[\d]+.(mlp|self_attn).(up|q|v)_proj`.
-_EVERY_BLOCK = re.compile(
-    r"(?:model\.|language_model\.|text_model\.)+layers\.(?:\[\\d\]|\\d)\+\."
-    r"(?:\(_checkpoint_wrapped_module\.\)\?)?"
-    r"\(?(?P<parents>[\w|]+)\)?\.\((?P<names>(?:(?:[qkvo]|gate|up|down)\|?)+)\)_proj"
-)
 
 
 def translate_lora(keys: Keys, key: str, all_targets: bool = False) -> None:
@@ -31,29 +24,24 @@ def translate_lora(keys: Keys, key: str, all_targets: bool = False) -> None:
     keys.set("lora.alpha", alpha, key, "lora_alpha", "use_rslora")
     keys.set("lora.dropout", keys.raw("lora_dropout"), key, "lora_dropout")
     keys.set("lora.dora", keys.value("use_dora", bool) or None, "use_dora")
-    if not all_targets:
-        keys.set("lora.targets", _targets(keys), key, "lora_target_modules")
+    _targets(keys, key, all_targets)
+    # PEFT takes these as the ends of modules' names.
+    modules = [re.escape(name) for name in keys.words("lora_modules_to_save")]
+    keys.set("train.unfrozen", modules or None, "lora_modules_to_save")
+    if keys.is_on("loraplus_lr_ratio"):
+        keys.copy("loraplus_lr_ratio", "optim.loraplus_ratio")
 
 
-def _targets(keys: Keys) -> list[str] | None:
-    key = "lora_target_modules"
-    names = keys.words(key)
-    if not names:
+def _targets(keys: Keys, lora_key: str, all_targets: bool) -> None:
+    key, stacks = "lora_target_modules", keys.words("lora_target_parameters")
+    names = ["all"] if all_targets else keys.words(key)
+    if not (names or stacks):
         how = Message("every projection gets an adapter, where PEFT chooses a few by model type")
         keys.differs(key, how)
-    if names in ([], ["all"], ["all-linear"]):
-        return None
-    if all(re.fullmatch(r"[\w.]+", name) for name in names):
-        return names
-    if match := _EVERY_BLOCK.fullmatch(",".join(names).replace("\\.", ".")):
-        parents = match["parents"].split("|")
-        return [
-            f"{name}_proj"
-            for name in match["names"].split("|")
-            if ("self_attn" if len(name) == 1 else "mlp") in parents
-        ]
-    keys.refuse(key, Message("give the modules' names, not a regular expression"))
-    return None
+    if stacks:  # Our decoder would give the experts' gate and up an adapter each.
+        keys.set("model.backend", "transformers", "lora_target_parameters")
+    if stacks or names not in ([], ["all"], ["all-linear"]):
+        keys.set("lora.targets", names + stacks, lora_key, key, "lora_target_parameters")
 
 
 def translate_quantisation(keys: Keys, bits: int, key: str) -> None:

@@ -1,6 +1,7 @@
 """Axolotl's keys and defaults."""
 
 import re
+from collections.abc import Mapping
 
 from stoker.config.foreign import adapters, axolotl_datasets, trainer
 from stoker.config.foreign.keys import Keys, Table
@@ -48,11 +49,11 @@ TABLE = Table(
         max_memory gpu_memory_limit lora_on_cpu qlora_sharded_model_loading lora_fan_in_fan_out
         heads_k_stride ring_attn_func torchdistx_path fp8_* dpo_use_liger_kernel dpo_padding_free
         loraplus_lr_embedding eaft_* relora_* jagged_restart_* lisa_step_interval
-        lisa_layers_attribute expert_parallel_* quantize_moe_experts eta_min
+        lisa_layers_attribute expert_parallel_* quantize_moe_experts eta_min adam_eps test_value
     """,
     lacking="""
         qat quantization gptq use_onebitllms nvfp4_merge_aware dsv4_fp4_grouped_mode llmcompressor
-        lora_modules_to_save lora_target_parameters lora_*_pattern peft peft_layer*
+        lora_*_pattern peft peft_layer*
         peft_init_lora_weights peft_trainable_token_indices relora lisa_n_layers use_eaft diffusion
         ebft trl vllm reward_model process_reward_model num_labels trainer_cls use_ray ray_*
         dataset_exact_deduplication curriculum_sampling sample_packing_sequentially min_sample_len
@@ -103,6 +104,10 @@ def translate(keys: Keys) -> None:
         keys.imply("gradient_accumulation_steps", batch // micro_batch)
     trainer.translate(keys, packs=objective == "sft" and keys.is_on("sample_packing"))
     keys.set("train.precision", "fp32" if keys.value("float32", bool) else None, "float32")
+    if "optim.loraplus_ratio" in keys.translation.settings:
+        # Axolotl takes LoRA+'s optimizer from PEFT, and passes it no weight decay.
+        keys.set("optim.weight_decay", 0, "loraplus_lr_ratio")
+        keys.has_no_effect("weight_decay")
     keys.copy("cosine_min_lr_ratio", "schedule.floor")
     _trackers(keys)
     for plugin in keys.words("plugins"):
@@ -127,10 +132,7 @@ def _model(keys: Keys) -> None:
     if keys.is_on("model_quantization_config") and unpacks != "true":
         keys.refuse("model_quantization_config")
 
-    # Leaving only the vision tower frozen is what Stoker does anyway.
-    unfrozen = {re.sub(r"^\^|\.\*$", "", pattern) for pattern in keys.words("unfrozen_parameters")}
-    if unfrozen and unfrozen - {"embed_tokens"} != {"model.language_model", "lm_head"}:
-        keys.refuse("unfrozen_parameters")
+    _unfrozen(keys)
 
     config = keys.part(_MODEL_CONFIG, keys.raw("model_config"), "model_config")
     if not config.value("output_router_logits", bool):
@@ -143,8 +145,29 @@ def _model(keys: Keys) -> None:
     config.account_for_the_rest()
 
 
+def _unfrozen(keys: Keys) -> None:
+    key = "unfrozen_parameters"
+    patterns = list(map(str, keys.items(key)))
+    prefixes = {re.sub(r"^\^|\.\*$", "", pattern) for pattern in patterns}
+    # Leaving only the vision tower frozen is what Stoker does anyway.
+    if not patterns or prefixes - {"embed_tokens"} == {"model.language_model", "lm_head"}:
+        return
+    if keys.is_on("adapter"):
+        keys.refuse(key, Message("it would freeze adapters too; use lora_modules_to_save"))
+    elif any(re.search(r".\[(\d+|\d*:\d*)\]$", pattern) for pattern in patterns):
+        keys.refuse(key, Message("Stoker trains whole parameters, not ranges of their rows"))
+    else:
+        # Axolotl matches the start of a name, and takes a dot literally unless `+` follows it.
+        literal = (re.sub(r"\.(?!\+)", r"\\.", pattern) for pattern in patterns)
+        keys.set("train.unfrozen", [f"^(?:{pattern}).*" for pattern in literal], key)
+
+
 def _tokenizer(keys: Keys) -> None:
     keys.copy("tokenizer_config", "tokenizer.path")
+    if isinstance(keys.raw("tokens"), Mapping) and not keys.is_given("special_tokens"):
+        keys.differs("tokens", Message("a mapping is read as special_tokens"))
+        keys.imply("special_tokens", keys.raw("tokens"))
+        keys.imply("tokens", None)
     special = keys.part(_SPECIAL_TOKENS, keys.raw("special_tokens"), "special_tokens")
     special.copy("bos_token", "tokenizer.start_token")
     special.copy("eos_token", "tokenizer.end_token")

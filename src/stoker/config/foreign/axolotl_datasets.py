@@ -56,6 +56,10 @@ _ALPACA = {
         "SYSTEM: " + _WITH_INPUT + "\nUSER: {instruction}\n{input}\nASSISTANT:",
         "SYSTEM: " + _WITHOUT_INPUT + "\nUSER: {instruction}\nASSISTANT:",
     ],
+    "alpaca:phi": [
+        f"<|system|>\n{_WITH_INPUT}<|end|>\n<|user|>\n{{instruction}}<|end|>{{input}}<|assistant|>",
+        f"<|system|>\n{_WITHOUT_INPUT}<|end|>\n<|user|>\n{{instruction}}<|end|>\n<|assistant|>\n",
+    ],
 }
 # For DPO's types such as `chatml.intel`, the column of the prompt. None finds it by its name.
 _DPO_PROMPTS = {
@@ -146,6 +150,8 @@ def _examples(entry: Keys, is_pretraining: bool) -> Reading:
     kind = entry.text("type") or ("pretrain" if is_pretraining else None)
     if kind in ("completion", "pretrain"):
         return Reading("text", {"columns": {"text": entry.text("field")}, "lines": True})
+    if kind == "alpaca:phi":  # Its prompt spells the model's special tokens.
+        entry.set("data.parse_special_tokens", True, "type")
     if kind in _ALPACA:
         return Reading("pairs", {"columns": {"prompt": _ALPACA[kind], "completion": "output"}})
     if kind != "chat_template":

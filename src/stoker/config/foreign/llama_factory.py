@@ -1,5 +1,7 @@
 """LLaMA-Factory's keys and defaults."""
 
+import re
+
 from stoker.config.foreign import adapters, trainer
 from stoker.config.foreign.dataset_info import read_datasets
 from stoker.config.foreign.datasets import set_datasets, set_validation
@@ -19,7 +21,8 @@ TABLE = Table(
         **dict.fromkeys(("packing", "neat_packing", "add_tokens", "add_special_tokens")),
         **dict.fromkeys(("lora_alpha", "use_rslora", "use_dora", "quantization_bit")),
         **dict.fromkeys(("pure_bf16", "fp8", "train_from_scratch", "adapter_name_or_path")),
-        **dict.fromkeys(("use_swanlab", "swanlab_project")),
+        **dict.fromkeys(("use_swanlab", "swanlab_project", "freeze_extra_modules")),
+        **{"freeze_trainable_layers": 2, "freeze_trainable_modules": "all"},
     },
     no_effect="""
         preprocessing_* overwrite_cache tokenized_path data_shared_file_system streaming buffer_size
@@ -30,12 +33,12 @@ TABLE = Table(
         crop_to_patches use_audio_in_video freeze_vision_tower freeze_multi_modal_projector
         create_new_adapter swanlab_* profiler_* profile_modules enable_torch_profiler vllm_*
         sglang_* do_sample max_length temperature top_p top_k num_beams max_new_tokens
-        repetition_penalty length_penalty skip_special_tokens freeze_trainable_*
-        freeze_extra_modules oft_* module_dropout galore_* apollo_* badam_* pissa_iter pissa_convert
+        repetition_penalty length_penalty skip_special_tokens
+        oft_* module_dropout galore_* apollo_* badam_* pissa_iter pissa_convert
         loraplus_lr_embedding asft_alpha eaft_alpha kt_* kto_* ppo_* reward_model*
     """,
     lacking="""
-        additional_target pissa_init use_galore use_apollo use_badam use_adam_mini use_muon
+        pissa_init use_galore use_apollo use_badam use_adam_mini use_muon
         use_llama_pro use_dft_loss use_asft_loss use_eaft_loss mixture_of_depths shift_attn
         rope_scaling interleave_probs tool_format preserve_thinking disable_shuffling
         split_special_tokens new_special_tokens_config freeze_language_model dpo_label_smoothing
@@ -51,9 +54,11 @@ TABLE = Table(
     aliases={
         "lora_rank": "lora_r",
         "lora_target": "lora_target_modules",
+        "additional_target": "lora_modules_to_save",
         "early_stopping_steps": "early_stopping_patience",
     },
 )
+MAX_LAYERS = 1024
 _STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
 _LOSSES = {name: name for name in ("sigmoid", "ipo", "orpo", "simpo")}
 
@@ -80,8 +85,11 @@ def _model(keys: Keys) -> None:
     trainer.set_model(keys, keys.value("train_from_scratch", bool))
     if keys.is_on("adapter_name_or_path"):
         keys.refuse("adapter_name_or_path", adapters.NAME_AS_BASE)
-    if keys.choice("finetuning_type", {"lora": True, "full": False}):
+    method = keys.choice("finetuning_type", {name: name for name in ("lora", "freeze", "full")})
+    if method == "lora":
         adapters.translate_lora(keys, "finetuning_type")
+    elif method == "freeze":
+        _unfrozen(keys)
     if keys.is_on("quantization_bit") and (
         bits := keys.choice("quantization_bit", {"4": 4, "8": 8})
     ):
@@ -92,6 +100,20 @@ def _model(keys: Keys) -> None:
     keys.copy("fp8", "train.fp8")
     tokens = keys.words("add_tokens") + keys.words("add_special_tokens")
     keys.set("tokenizer.add_tokens", tokens or None, "add_tokens", "add_special_tokens")
+
+
+def _unfrozen(keys: Keys) -> None:
+    """A positive count means the last blocks, and a negative one the first."""
+    count = keys.value("freeze_trainable_layers", int, at_least=-MAX_LAYERS, at_most=MAX_LAYERS)
+    numbers = "|".join(map(str, range(-count, 0) if count > 0 else range(-count)))
+    patterns = []
+    for module in keys.words("freeze_trainable_modules") if count else ():
+        part = "" if module == "all" else rf"\.{re.escape(module)}"
+        patterns.append(rf"^blocks\.({numbers}){part}")
+    patterns += map(re.escape, keys.words("freeze_extra_modules"))
+    if not patterns:
+        keys.refuse("freeze_trainable_layers", Message("nothing would train"))
+    keys.set("train.unfrozen", patterns or None, "finetuning_type")
 
 
 def _data(keys: Keys, objective: str) -> None:

@@ -19,6 +19,8 @@ TABLE = Table(
         **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "ddp_timeout", "report_to")),
         **dict.fromkeys(("logging_steps", "eval_steps", "save_steps", "save_total_limit")),
         **dict.fromkeys(("load_best_model_at_end", "early_stopping_patience", "push_to_hub")),
+        # These are PEFT's, and are read only where LoRA is on.
+        **dict.fromkeys(("lora_modules_to_save", "lora_target_parameters", "loraplus_lr_ratio")),
     },
     no_effect="""
         do_eval overwrite_output_dir run_name project trackio_* logging_* log_level*
@@ -37,7 +39,7 @@ TABLE = Table(
     """,
     lacking="""
         label_smoothing_factor neftune_noise_alpha optim_args optim_target_modules
-        parallelism_config ignore_data_skip do_predict predict_with_generate loraplus_lr_ratio
+        parallelism_config ignore_data_skip do_predict predict_with_generate
     """,
     fixed={"do_train": True, "train_sampling_strategy": "random", "model_revision": "main"},
     aliases={

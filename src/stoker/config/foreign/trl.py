@@ -38,7 +38,7 @@ TABLE = Table(
         cache_implementation
     """,
     lacking="""
-        model_init_kwargs dataset_kwargs lora_modules_to_save lora_target_parameters loss_weights
+        model_init_kwargs dataset_kwargs loss_weights
         label_smoothing ld_alpha use_weighting sync_ref_model top_k min_p generation_kwargs delta
         generation_batch_size steps_per_generation mask_truncated_completions entropy_coef
         max_prompt_length
@@ -52,6 +52,8 @@ TABLE = Table(
         **dict.fromkeys(("max_seq_length", "block_size"), "max_length"),
         **{"train_file": "dataset_name", "dataset_config_name": "dataset_config"},
         "tokenizer_name_or_path": "tokenizer_name",
+        "modules_to_save": "lora_modules_to_save",
+        "target_parameters": "lora_target_parameters",
     },
 )
 _LOSSES: dict[str, dict[str, str | None]] = {
