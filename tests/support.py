@@ -95,5 +95,6 @@ def tiny_tune_words(base, rows, out, changes=None, verb="finetune"):
     settings = {"train.steps": 3, "train.seq_len": 192, "train.batch_size": 6, "eval.tokens": 256}
     settings |= {"optim.lr": 1e-3, "log.sample_tokens": 0}
     if verb == "grpo":
-        settings |= {"grpo.reward": "regex:[a-m]", "grpo.max_new_tokens": 4, "grpo.group_size": 3}
+        settings |= {"grpo.reward": "regex:[a-z]", "grpo.max_new_tokens": 6, "grpo.group_size": 6}
+        settings |= {"train.batch_size": 12}
     return tune_words(base, rows[verb], out, settings | (changes or {}), verb)

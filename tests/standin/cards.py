@@ -88,6 +88,8 @@ def install(card, count=1):
     properties = types.SimpleNamespace(
         name=name, total_memory=gibibytes << 30, major=major, minor=minor
     )
+    # Transformers chooses its kernel for experts by the memory's speed.
+    vars(properties).update(memory_clock_rate=10_000_000, memory_bus_width=384)
     # "cuda" and "lazy" get the CPU's device guard, which does nothing.
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
     registry = "_ZN3c104impl26device_guard_impl_registryE"

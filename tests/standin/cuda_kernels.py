@@ -91,10 +91,23 @@ def _count(kernel):
     gpu.kernels[kernel] += 1
 
 
-def sdpa(query, key, value, mask=None, dropout=0.0, *, is_causal=False, enable_gqa=False):
+def sdpa(
+    query,
+    key,
+    value,
+    attn_mask=None,
+    dropout_p=0.0,
+    is_causal=False,
+    *,
+    scale=None,
+    enable_gqa=False,
+):
     """Counts the kernel that CUDA would choose. "math" holds all the scores in memory."""
+    mask, dropout = attn_mask, dropout_p
     if not query.is_cuda:
-        return _sdpa(query, key, value, mask, dropout, is_causal, enable_gqa=enable_gqa)
+        return _sdpa(
+            query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     is_half = query.dtype != torch.float32
     if gpu.capability[0] >= 8 and mask is None and is_half and query.size(-1) <= 256:
         _count("sdpa flash")
@@ -103,11 +116,13 @@ def sdpa(query, key, value, mask=None, dropout=0.0, *, is_causal=False, enable_g
     # Written out, since PyTorch's own makes new tensors on the device, which cannot be traced here.
     group = query.size(1) // key.size(1) if enable_gqa else 1
     key, value = (each.float().repeat_interleave(group, 1) for each in (key, value))
-    scores = query.float() @ key.mT * query.size(-1) ** -0.5
+    scores = query.float() @ key.mT * (scale or query.size(-1) ** -0.5)
     if is_causal:
         mask = torch.ones_like(scores, dtype=torch.bool).tril()
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf)
+        scores = (
+            scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+        )
     return (F.dropout(scores.softmax(-1), dropout) @ value).to(query.dtype)
 
 

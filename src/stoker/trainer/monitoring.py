@@ -182,8 +182,8 @@ class Timing:
         self, settings: Settings, parallelism: Parallelism, has_full_sequences: bool
     ) -> None:
         self.world, self.device = parallelism.world, parallelism.compute.device
-        # The FLOPs formula holds neither for LoRA nor for short examples.
-        has_flops = has_full_sequences and not settings.lora.rank
+        # The FLOPs formula holds neither with frozen weights nor for short examples.
+        has_flops = has_full_sequences and settings.trains_all_weights
         self.token_flops = flops_per_token(settings) if has_flops else None
         uses_tensor_cores = self.device.type == "cuda" and parallelism.compute.precision != "fp32"
         self.peak = (

@@ -140,8 +140,10 @@ def _on_cluster(
 def show_plan(plan: Plan) -> None:
     figures, train = plan.figures, plan.settings.train
     parameters = f"{figures['parameters']:,}"
-    if plan.settings.lora.rank:
-        parameters += tr(", frozen; {count:,} in adapters", count=figures["trained_parameters"])
+    if not plan.settings.trains_all_weights:
+        parameters += tr(
+            "; {count:,} train, and the rest is frozen", count=figures["trained_parameters"]
+        )
     if plan.settings.model.experts:
         parameters += tr("; {count:,} active for each token", count=figures["active_parameters"])
     _show(tr("Parameters"), parameters)

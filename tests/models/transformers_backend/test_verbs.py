@@ -56,6 +56,7 @@ def test_both_back_ends_give_the_same_curves(tune, tiny, tmp_path, kind, verb, c
     names = "loss", "grad_norm", "val_loss", "reward", "kl", "balance_loss"
     native, transformers = (curves(tmp_path / name, *names) for name in ("native", "transformers"))
     assert transformers == pytest.approx(native, rel=2e-3, abs=1e-4)
+    assert max(curves(tmp_path / "native", "grad_norm")) > 0
 
 
 @pytest.mark.parametrize(
