@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -144,7 +145,7 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def on_device(values: Sequence[float], device: torch.device) -> torch.Tensor:
+def on_device(values: Sequence[Any], device: torch.device) -> torch.Tensor:
     """Copies values to the device without waiting for queued kernels, as `torch.tensor` would."""
     return torch.tensor(values).to(device, non_blocking=True)
 

@@ -54,9 +54,9 @@ def asked(model, monkeypatch):
 
 @pytest.mark.parametrize("penalty", [0.7, 1.3])
 def test_the_repetition_penalty_equals_transformers(penalty):
-    logits, text = torch.linspace(-3, 3, 20), [2, 17, 2, 9, 10]
-    expected = RepetitionPenaltyLogitsProcessor(penalty)(torch.tensor([text]), logits[None].clone())
-    assert Sampling(repetition_penalty=penalty).penalised(logits, text).equal(expected[0])
+    logits, history = torch.linspace(-3, 3, 20), torch.tensor([[2, 17, 2, 9, 10]])
+    expected = RepetitionPenaltyLogitsProcessor(penalty)(history, logits[None].clone())
+    assert Sampling(repetition_penalty=penalty).penalised(logits[None], history).equal(expected)
 
 
 def test_a_greedy_batch_with_a_penalty_equals_transformers(model, tmp_path):

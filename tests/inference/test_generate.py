@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,6 +10,8 @@ from stoker.inference.sampling import PolicySampling, Sampling
 from stoker.models.kv_cache import KVCache
 
 GREEDY = Sampling(temperature=0)
+LONG_ROPE = {"rope_scaling": "longrope", "rope_context": 12, "rope_factor": 4.0}
+LONG_ROPE |= {"rope_short_factors": [1.0] * 4, "rope_long_factors": [3.0] * 4}
 
 
 def alone(model, prompt, *options, **more):
@@ -32,7 +36,7 @@ def test_sampling_equals_transformers(top_k, top_p):
     logits = 2 * torch.randn(50, generator=torch.Generator().manual_seed(0))
     scores = TopKLogitsWarper(top_k or 50)(None, logits[None].double() / 0.7)
     expected = TopPLogitsWarper(top_p)(None, scores)[0].softmax(-1)
-    assert_close(Sampling(0.7, top_k, top_p).probabilities(logits), expected)
+    assert_close(Sampling(0.7, top_k, top_p).probabilities(logits), expected.float())
 
 
 def test_a_seed_repeats_a_sample_and_the_end_token_stops_it(decoder):
@@ -98,6 +102,39 @@ def test_a_policys_samples_follow_their_own_seeds_and_share_a_prefill(decoder):
 def test_a_policy_samples_from_the_softmax():
     logits = torch.full((700,), -torch.inf)
     logits[[0, 255, 256, 699]] = torch.tensor([0.1, 0.2, 0.3, 0.4]).log()
-    rows = dict.fromkeys(range(4000), ())
-    drawn = torch.tensor(PolicySampling(1.0, list(rows)).start()(logits.expand(4000, -1), rows))
+    rows = {row: [] for row in range(4000)}
+    drawn, _ = PolicySampling(1.0, list(rows)).for_rows(rows, logits.device)(
+        logits.expand(4000, -1)
+    )
     torch.testing.assert_close(drawn.bincount() / 4000, logits.exp(), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "sampling"),
+    [
+        ({"kv_heads": 2}, GREEDY),
+        ({"sliding_window": 5}, Sampling(0.9, 20, 0.8, seed=3, repetition_penalty=1.5)),
+        ({"arch": "gpt2", "context": 24}, GREEDY),
+        (LONG_ROPE, GREEDY),
+    ],
+)
+def test_waiting_prompts_take_the_rows_that_finish(decoder, monkeypatch, changes, sampling):
+    model, chance = decoder(**changes), random.Random(0)
+    prompts = [chance.choices(range(97), k=chance.choice([1, 2, 9, 20])) for _ in range(14)]
+
+    def generated(max_batch_size):
+        monkeypatch.setattr("stoker.inference.generate.MAX_BATCH_SIZE", max_batch_size)
+        ended, texts = set(), [[] for _ in prompts]
+        for number, token in generate(model, prompts, 16, sampling, ended=ended):
+            texts[number].append(token)
+            if len(texts[number]) == 3 + number:
+                ended.add(number)
+            if len(ended) == 3:
+                begun = sum(map(bool, texts))
+        return texts, begun
+
+    monkeypatch.setattr("stoker.models.padding.FREE_PADDING_TOKENS", 0)
+    (singly, _), (batched, begun) = generated(1), generated(4)
+    assert batched == singly
+    assert list(map(len, singly)) == list(range(3, 17))
+    assert begun > 4  # before the first four had all ended

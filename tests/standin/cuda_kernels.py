@@ -83,6 +83,7 @@ EMULATED = {
         aten._fused_rms_norm_backward.default
     ],
     aten._fused_adamw_.default: _fused_adamw,
+    aten.histc.default: lambda values, *bins: torch.histc(values.float(), *bins).to(values.dtype),
 }
 
 

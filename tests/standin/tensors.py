@@ -55,9 +55,11 @@ class OnGpu(torch.Tensor):
     @staticmethod
     def __new__(cls, host, device):
         layout = host.shape, host.stride(), host.storage_offset()
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, *layout, dtype=host.dtype, device=_as_cpp_sees_it(device)
-        )
+        # A view of a weight is no inference tensor, even in inference mode.
+        with torch.inference_mode(False):
+            self = torch.Tensor._make_wrapper_subclass(
+                cls, *layout, dtype=host.dtype, device=_as_cpp_sees_it(device)
+            )
         self.host, self._gpu = host, device
         return self
 

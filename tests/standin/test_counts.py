@@ -5,10 +5,13 @@ import torch
 from standin.tensors import OnGpu, is_pinned
 from support import slow, train_words
 
+import stoker as library
 import stoker as package
 from benchmarks.gpu.checks import LORA, ON_CPU, PACKED
 from benchmarks.gpu.verbs import stoker
 from stoker import torch_compat
+from stoker.inference.generate import generate
+from stoker.inference.sampling import Sampling
 from stoker.models.native.decoder import Decoder
 from stoker.trainer.loop import Trainer
 
@@ -137,3 +140,14 @@ def test_leaner_storage_costs_no_wait(runs, steps, changes, waits):
     printed = stoker(*runs.train_words("run", lean | changes | {"train.steps": 3}))
     assert "the fast path gives" in printed
     assert [counted.total() for counted, _, _ in steps[1:]] == [waits] * 2
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(0.8, 50, 0.9, 1, 1.2)])
+def test_decoding_waits_for_one_token_in_eight(base, gpu, sampling):
+    model, prompts = library.load(base).model, [[5, 6, 7], [8], [9, 10]]
+    gpu.waits.clear()
+    generated = list(generate(model, prompts, 24, sampling))
+    waits = {place: count for place, count in gpu.waits.items() if "fast_path" not in str(place)}
+    assert sum(waits.values()) == 3, waits  # In fp16, each pass also looks for an overflow.
+    on_cpu = list(generate(library.load(base, device="cpu").model, prompts, 2, sampling))
+    assert (len(generated), generated[:6]) == (72, on_cpu)

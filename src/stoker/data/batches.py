@@ -17,6 +17,7 @@ from stoker.data.tokenizer.base import Tokenizer
 from stoker.device import Compute
 from stoker.errors import StokerError
 from stoker.kernels.attention import Documents
+from stoker.kernels.cross_entropy import Candidates
 
 
 class MicroBatch(NamedTuple):
@@ -28,6 +29,7 @@ class MicroBatch(NamedTuple):
     positions: Tensor  # [1, length], from 0 in each document
     documents: Documents  # the boundaries that attention does not cross
     extras: Mapping[str, Tensor] = {}  # whatever else the objective's loss needs
+    candidates: Candidates | None = None  # With these, the loss is a sampled softmax.
 
     def at_targets(self, values: Tensor) -> Tensor:
         """Keeps the positions that count in the loss: [1, length, n] -> [targets, n]."""
@@ -37,7 +39,11 @@ class MicroBatch(NamedTuple):
     def to(self, device: torch.device) -> "MicroBatch":
         moved: list[Any] = [t if t is None else t.to(device, non_blocking=True) for t in self[:4]]
         extras = {name: t.to(device, non_blocking=True) for name, t in self.extras.items()}
-        return MicroBatch(*moved, self.documents.to(device), extras)  # type: ignore[call-arg]
+        candidates: Any = self.candidates
+        candidates = candidates and Candidates(
+            *(t.to(device, non_blocking=True) for t in candidates)
+        )
+        return MicroBatch(*moved, self.documents.to(device), extras, candidates)  # type: ignore[call-arg]
 
 
 class Batch(NamedTuple):

@@ -58,13 +58,13 @@ class ContextParallel:
         )
 
     def _head_on_local_targets(
-        self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False
+        self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False, *rest: Any
     ) -> Tensor:
         """Each rank computes the loss of an equal share of the targets, wherever they are."""
         if targets is None:
             return self._head_forward(hidden)
         start, end = (len(targets) * n // self.size for n in (self.rank, self.rank + 1))
-        losses = self._head_forward(hidden[start:end], targets[start:end], per_token)
+        losses = self._head_forward(hidden[start:end], targets[start:end], per_token, *rest)
         losses = F.pad(losses, (start, len(targets) - end)) if per_token else losses
         return AllReduceInForward.apply(losses, self.group)
 

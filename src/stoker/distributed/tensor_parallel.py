@@ -5,6 +5,7 @@ some of `ffn_width`. The output and down projections are row-parallel, and end i
 embedding and the LM head are split by vocabulary.
 """
 
+import functools
 import re
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from stoker.device import on_device
 from stoker.distributed.collectives import AllReduceInBackward, AllReduceInForward
 from stoker.dtensor import local, sharded_axes
-from stoker.kernels.cross_entropy import linear_cross_entropy
+from stoker.kernels.cross_entropy import Candidates, linear_cross_entropy
 from stoker.models.lora import LoraEmbedding, LoraHead, LoraLinear, adapted, row_deltas
 from stoker.models.native.decoder import Block, Decoder
 from stoker.models.native.experts import MixtureOfExperts
@@ -137,13 +138,25 @@ class VocabParallelHead(_VocabularyShard):
     compute_dtype = torch.float32
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False
+        self,
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        per_token: bool = False,
+        candidates: Candidates | None = None,
     ) -> Tensor:
         hidden = AllReduceInBackward.apply(hidden, self.group).to(self.compute_dtype)
         weight = self.shard()
         if targets is not None:
+            targets = targets - self.first_id
+            if candidates is not None:
+                ids = candidates.ids - self.first_id
+                is_local = (ids >= 0) & (ids < self.rows)
+                own = Candidates(ids[is_local], candidates.log_weights[is_local])
+                hidden, weight = own.select(hidden, weight)
+                targets = torch.searchsorted(own.ids, targets).where(targets >= 0, -1)
+            chunk_loss = functools.partial(self._chunk_loss, columns=len(weight))
             return linear_cross_entropy(
-                hidden, weight, targets, per_token, chunk_loss=self._chunk_loss, vocab_is_split=True
+                hidden, weight, targets, per_token, chunk_loss=chunk_loss, vocab_is_split=True
             )
         logits = F.linear(hidden, weight.to(hidden.dtype))  # [..., local vocab]
         after = self.vocab_size - self.first_id - self.rows
@@ -153,10 +166,11 @@ class VocabParallelHead(_VocabularyShard):
     def shard(self) -> Tensor:
         return local(self.weight)
 
-    def _chunk_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _chunk_loss(self, logits: Tensor, targets: Tensor, columns: int) -> tuple[Tensor, Tensor]:
         """Vocabulary-parallel cross-entropy: ranks exchange three scalars a token, not logits."""
         scores = logits.float()  # [tokens, local vocab]
-        rows, is_local = self.to_local_rows(targets)
+        # A target outside this rank's `columns` is on another rank.
+        rows, is_local = targets.clamp(0, columns - 1), (targets >= 0) & (targets < columns)
         max_logit = scores.amax(1, keepdim=True)  # [tokens, 1]
         dist.all_reduce(max_logit, dist.ReduceOp.MAX, self.group)
         target_logit = scores.sub_(max_logit).gather(1, rows).where(is_local, 0)

@@ -6,7 +6,7 @@ token's hidden state or logits.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ CPU_CHUNK_LOGITS = 1 << 22
 CPU_MIN_ROWS = {4: (192, 512), 2: (512, 1024)}
 GPU_CHUNK_LOGITS = 1 << 28
 GPU_MIN_ROWS = 1024
+BIAS_COLUMNS = 8  # A bias takes this many, so that the rows stay aligned for tensor cores.
 
 MIN_PROBABILITY = 1e-30  # Below this, `_cpu_chunk_loss` takes a probability to have underflowed.
 MAX_COLUMN_SUM, MIN_COLUMN_SUM = 2.0**15, 1e-15  # See the fp16 case of `_add_weight_gradient`.
@@ -30,6 +31,23 @@ MAX_COLUMN_SUM, MIN_COLUMN_SUM = 2.0**15, 1e-15  # See the fp16 case of `_add_we
 # Takes logits, [rows, vocab], and targets, [rows, 1]. Returns the losses, [rows], and the logits'
 # gradient, which is softmax minus one-hot.
 ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Candidates(NamedTuple):
+    """The tokens that a sampled softmax runs over. Every target is among them."""
+
+    ids: Tensor  # in ascending order
+    log_weights: Tensor  # added to their logits: a sampled token also stands for others
+
+    def select(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns two matrices whose product is the candidates' corrected logits."""
+        return with_bias(hidden, weight.index_select(0, self.ids), self.log_weights)
+
+
+def with_bias(hidden: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Appends the bias to the matrix as a column, and ones to `hidden`."""
+    columns = F.pad(bias[:, None].to(weight.dtype), (0, BIAS_COLUMNS - 1))
+    return F.pad(hidden, (0, BIAS_COLUMNS), value=1.0), torch.cat([weight, columns], 1)
 
 
 def default_chunk_rows(vocab_size: int, width: int, on_cpu: bool, bytes_per_value: int) -> int:

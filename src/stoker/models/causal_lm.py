@@ -53,6 +53,7 @@ class CausalLM(nn.Module, ABC):
     compiled_graphs = 0  # how many `torch.compile` has traced
     needs_probe = False  # If so, `probe` must be called once the weights are loaded.
     decodes_with_padding = True  # If not, only prompts of one length can share a batch.
+    joins_caches = True  # Its caches are `KVCache`s, so new rows can join a running batch.
     ranks_in_lockstep = False  # Under FSDP, all ranks must call each block equally often.
 
     def __init__(self, vocab_size: int, context: int, attention_layers: int) -> None:

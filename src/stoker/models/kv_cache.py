@@ -1,10 +1,13 @@
 """The KV cache, and the positions and mask of a left-padded batch that is being decoded."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+SPARE_TOKENS = 32  # the least room for new tokens in a joined cache
 
 
 class Cache(Protocol):
@@ -43,7 +46,16 @@ class KVCache:
         self.length -= tokens
 
     def keep_rows(self, rows: Tensor) -> None:
-        self._buffers = [buffer[rows] for buffer in self._buffers]
+        self._buffers = [buffer.index_select(0, rows) for buffer in self._buffers]
+
+    def join(self, others: Sequence["KVCache"], length: int) -> None:
+        """Adds their rows. Each row is padded, or loses padding, on the left to `length`."""
+        caches, room = [self, *others], max(length // 2, SPARE_TOKENS)
+        for number in range(len(self._buffers)):  # A pipeline's other stages leave it empty.
+            filled = [cache._buffers[number][:, :, : cache.length] for cache in caches]
+            aligned = [F.pad(part, (0, 0, length - part.size(2), room)) for part in filled]
+            self._buffers[number] = torch.cat(aligned)
+        self.length = length
 
 
 def left_padded(padding: Tensor, cached: int, new: int) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,12 @@ from stoker import torch_compat
 from stoker.config.settings import ModelSettings
 from stoker.dtensor import local
 from stoker.kernels import nf4
-from stoker.kernels.cross_entropy import ChunkLoss, linear_cross_entropy, padded_vocab_size
+from stoker.kernels.cross_entropy import (
+    Candidates,
+    ChunkLoss,
+    linear_cross_entropy,
+    padded_vocab_size,
+)
 from stoker.kernels.matmul import grouped_linear, linear
 from stoker.kernels.norms import layer_norm, rms_norm
 from stoker.kernels.switch import is_fast
@@ -157,11 +162,18 @@ class Head(nn.Module):
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False
+        self,
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        per_token: bool = False,
+        candidates: Candidates | None = None,
     ) -> Tensor:
         """Returns logits, [..., vocab], or with `targets` their cross-entropy."""
         hidden = hidden.to(self.compute_dtype)
         weight, cast_copy = self.matrix(), self.working_weight
+        if targets is not None and candidates is not None:
+            hidden, weight = candidates.select(hidden, weight)
+            targets, cast_copy = torch.searchsorted(candidates.ids, targets), None
         if targets is not None:
             return linear_cross_entropy(
                 hidden,

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from stoker import console
 from stoker.config.settings import Settings
 from stoker.data.batches import Batch, Collator
@@ -18,11 +20,16 @@ from stoker.data.pretrain.prepare import estimated_text_bytes
 from stoker.data.pretrain.store import Store
 from stoker.data.pretrain.windows import Sequences
 from stoker.data.run_data import DataFacts
+from stoker.data.shuffle import derive_seed
 from stoker.data.tokenizer.base import Tokenizer
+from stoker.distributed.parallelism import Parallelism
 from stoker.doctor.rules.live.data import check_tokens_per_step
 from stoker.i18n import tr
+from stoker.kernels.cross_entropy import Candidates
+from stoker.models.causal_lm import CausalLM
 from stoker.models.size import parameter_count
 from stoker.objectives.objective import Description, Objective, Split
+from stoker.objectives.sampled_softmax import COUNTED_TOKENS, FULL_SOFTMAX_SHARE, CandidateSampler
 from stoker.recipe.lengths import default_vocab_size
 from stoker.recipe.objectives import MAX_EPOCHS, TOKENS_PER_PARAMETER, pretraining_defaults
 
@@ -69,9 +76,26 @@ class Pretraining(Objective):
         self.sequences = corpus.shuffled(
             corpus.training, settings.train.seq_len, settings.train.seed
         )
+        self.step, self.sampler = 0, None
+        if settings.train.sampled_softmax:
+            rows = self.sequences.read(np.arange(COUNTED_TOKENS // settings.train.seq_len + 1))
+            self.sampler = CandidateSampler(rows.ravel(), settings.model.vocab_size)
+
+    def set_progress(self, step: int, tokens: int) -> None:
+        self.step = step
 
     def batch(self, indices: range) -> Batch:
-        return self.collate.batch_for_rank(self.sequences, indices)
+        batch = self.collate.batch_for_rank(self.sequences, indices)
+        if self.sampler is None:
+            return batch
+        # Every rank reads all of the step's targets, so that the layout changes no candidate.
+        targets = self.sequences.read(np.array(indices))[:, 1:].clip(min=0)
+        seed = derive_seed(self.settings.train.seed, indices.start)
+        return _with_candidates(batch, self.sampler.draw(targets.ravel(), seed))
+
+    def prepare_batch(self, batch: Batch, model: CausalLM, parallelism: Parallelism) -> Batch:
+        sampled_steps = int((1 - FULL_SOFTMAX_SHARE) * self.settings.train.steps)
+        return batch if self.step < sampled_steps else _with_candidates(batch, None)
 
     def validation_batches(self, split: Split, eval_index: int) -> Iterable[Batch]:
         train, streams = self.settings.train, getattr(self.corpus, split)
@@ -138,6 +162,11 @@ class Pretraining(Objective):
 
     def baselines(self) -> dict[str, float]:
         return super().baselines() | {"unigram_entropy": self.corpus.unigram_entropy}
+
+
+def _with_candidates(batch: Batch, candidates: Candidates | None) -> Batch:
+    micro_batches = [each._replace(candidates=candidates) for each in batch.micro_batches]
+    return batch._replace(micro_batches=micro_batches)
 
 
 def text_batches(sequences: Sequences, indices: range, collate: Collator) -> Iterator[Batch]:

@@ -17,8 +17,8 @@ from stoker.data.examples.packing import micro_batch
 from stoker.inference.generate import generate
 from stoker.inference.sampling import Sampling
 from stoker.models.loading import open_model
+from stoker.models.padding import group_by_length
 from stoker.models.transformers.model import TransformersLM
-from stoker.models.transformers.padding import group_by_length
 from stoker.models.weights import load_weights, materialize
 
 

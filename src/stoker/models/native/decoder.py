@@ -210,7 +210,7 @@ class Decoder(CausalLM):
             if temperature != 1:  # The head is linear, so this divides the logits.
                 hidden = hidden / temperature
             # Given targets, the head runs `kernels.cross_entropy`, which never holds all logits.
-            return self.head(hidden, micro_batch.targets, per_token)
+            return self.head(hidden, micro_batch.targets, per_token, micro_batch.candidates)
 
         return self(micro_batch.tokens, micro_batch.positions, micro_batch.documents, cross_entropy)
 

@@ -74,6 +74,7 @@ def check_fast_path_settings(settings: Settings, compute: Compute) -> None:
     train, data = settings.train, settings.data
     only_native = {
         "train.fp8": train.fp8,
+        "train.sampled_softmax": train.sampled_softmax,
         "train.fuse_projections": train.fuse_projections,
         "model.init_std": settings.model.init_std,
         "data.reset_positions": data.reset_positions != data.isolate_documents,

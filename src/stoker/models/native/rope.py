@@ -47,13 +47,15 @@ def _attention_factor(settings: ModelSettings) -> float:
 
 
 def _frequencies(positions: Tensor, settings: ModelSettings) -> Tensor:
-    """Returns each pair's angle per position, [rope_size / 2], after any RoPE scaling."""
+    """Returns each pair's angle per position, [..., rope_size / 2], after any RoPE scaling."""
     size, factor, scaling = settings.rope_size, settings.rope_factor, settings.rope_scaling
     context = settings.rope_context or settings.context
     pairs = torch.arange(size // 2, device=positions.device, dtype=torch.float32)
     base: Tensor | float = settings.rope_base
+    if scaling in ("dynamic", "longrope"):  # These depend on each row's own length.
+        lengths = positions.amax(-1)[..., None, None, None] + 1
     if scaling == "dynamic":
-        overrun = ((positions.max() + 1) / context - 1).clamp(min=0)
+        overrun = (lengths / context - 1).clamp(min=0)
         base = base * (1 + factor * overrun) ** (size / (size - 2))
     inv_freq = 1.0 / base ** (2 * pairs / size)
     if scaling in ("none", "dynamic"):
@@ -63,7 +65,7 @@ def _frequencies(positions: Tensor, settings: ModelSettings) -> Tensor:
     if scaling == "longrope":
         factors = settings.rope_short_factors, settings.rope_long_factors
         short, long = (on_device(values or (), pairs.device) for values in factors)
-        return inv_freq / torch.where(positions.max() >= context, long, short)
+        return inv_freq / torch.where(lengths > context, long, short)
 
     # Llama 3 and YaRN go by a pair's full turns within the original context. Pairs with over `fast`
     # turns are left alone, those with under `slow` are interpolated, and the rest are blended.

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker import torch_compat
@@ -21,7 +20,7 @@ from stoker.device import Fp16Overflow
 from stoker.extras import quietly
 from stoker.i18n import Message
 from stoker.kernels.attention import Documents, Mask
-from stoker.kernels.cross_entropy import linear_cross_entropy
+from stoker.kernels.cross_entropy import linear_cross_entropy, with_bias
 from stoker.kernels.switch import is_fast
 from stoker.models.balancing import LoadBalancing, RouterLoad
 from stoker.models.causal_lm import AuxiliaryLoss, CausalLM, ParameterRole
@@ -41,8 +40,6 @@ from stoker.models.transformers.padding import run_padded
 from stoker.models.transformers.probe import Probe, SpeedUps
 from stoker.models.weights import load_weights
 from stoker.runs.checkpoints import named_weights
-
-BIAS_COLUMNS = 8  # A head's bias joins its matrix as this many columns, to keep the rows aligned.
 
 
 class TransformersLM(CausalLM):
@@ -293,8 +290,7 @@ class TransformersLM(CausalLM):
         def cross_entropy(hidden: Tensor) -> Tensor:
             hidden, weight = micro_batch.at_targets(hidden), self.head_layer.weight
             if (bias := getattr(self.head_layer, "bias", None)) is not None:
-                hidden = F.pad(hidden, (0, BIAS_COLUMNS), value=1.0)
-                weight = torch.cat([weight, F.pad(bias[:, None], (0, BIAS_COLUMNS - 1))], 1)
+                hidden, weight = with_bias(hidden, weight, bias)
             if (scale := transform.scale / temperature) != 1:
                 hidden = hidden * scale
             softcap = transform.softcap and transform.softcap / temperature
@@ -321,6 +317,11 @@ class TransformersLM(CausalLM):
     @property
     def decodes_with_padding(self) -> bool:  # type: ignore[override]
         return self.speed_ups.left_padding
+
+    @property
+    def joins_caches(self) -> bool:  # type: ignore[override]
+        is_static = self.speed_ups.cache == "static" and self.speed_ups.left_padding
+        return is_static and not self.rope_switch_length  # Its angles follow the longest row.
 
     def new_caches(self) -> list[Cache]:
         return [KVCache()] if self.speed_ups.cache == "static" else [OwnCache()]
