@@ -31,6 +31,7 @@ MODELS = {
     "pangu": {"model.arch": "pangu", "optim.name": "adamw", "model.layers": 4},
     "few": {"model.experts": 2, "model.active_experts": 1},  # fewer than the ranks that shard them
     "gemma": {"model.arch": "gemma3", "model.sliding_window": 5, "model.kv_heads": 1},
+    "sampled": {"model.vocab_size": 3001, "train.sampled_softmax": True},
     "moe": {
         "model.experts": 4,
         "train.balance_weight": 0.3,
@@ -52,6 +53,7 @@ CASES = {
         *("gemma context", "gemma pipeline", "pangu context", "tied shard offload"),
         *("moe copies offload", "moe shard", "moe tensor", "moe context shard"),
         *("moe pipeline", "moe expert shard"),
+        *("sampled tensor", "sampled context", "sampled pipeline", "sampled shard"),
     ],
     4: [
         *("tied context shard", "tied context tensor", "tied context pipeline", "tied hybrid"),

@@ -25,7 +25,7 @@ def rows(tmp_path):
 def test_new_rows_are_the_mean_and_padding_is_kept(decoder, tied):
     old, new = decoder(vocab_size=16, tied=tied), decoder(vocab_size=20, tied=tied)
     names = "embedding.weight", "head.weight"
-    load_weights(new, with_new_tokens(old.named_parameters(), 20, range(12, 14), names))
+    load_weights(new, with_new_tokens(old.named_parameters(), 4, range(12, 14), names))
     for name in ("embedding", "head"):
         before, after = getattr(old, name).weight, getattr(new, name).weight
         kept = [*range(12), 14, 15]

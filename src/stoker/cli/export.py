@@ -18,8 +18,8 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--dtype",
         choices=["fp32", "bf16", "fp16", "q8_0"],
-        help="The data type of the exported weights. The default for a folder is fp32, and q8_0 "
-        "is only for GGUF.",
+        help="The data type of the exported weights. The default for a folder is the base "
+        "model's, and q8_0 is only for GGUF.",
     )
     parser.add_argument(
         "--max_shard_size",

@@ -15,7 +15,11 @@ OLD_DEFAULTS = {
     "1": {"train.cpu_bf16": "false", "data.reader_version": "1", "schedule.warmup_unit": "steps"}
 }
 # What a run was trained with, if it was stored before these settings existed.
-IN_32_BITS = {"train.weight_bits": "32", "optim.state_bits": "32"}
+AS_IT_WAS_TRAINED = {
+    "train.weight_bits": "32",
+    "optim.state_bits": "32",
+    "train.sampled_softmax": "false",
+}
 
 
 def pop_version(tree: dict[str, Any], path: Path) -> str:
@@ -28,5 +32,5 @@ def pop_version(tree: dict[str, Any], path: Path) -> str:
 def migrate(values: dict[str, Any], version: str) -> dict[str, Any]:
     """Returns values that mean today what `values` meant in a file of this version."""
     values = OLD_DEFAULTS.get(version, {}) | values
-    # Only a stored run names its reader. Any other file leaves the bits for Stoker to choose.
-    return IN_32_BITS | values if "data.reader_version" in values else values
+    # Only a stored run names its reader. Any other file leaves these for Stoker to choose.
+    return AS_IT_WAS_TRAINED | values if "data.reader_version" in values else values

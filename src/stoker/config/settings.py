@@ -390,7 +390,7 @@ class TrainSettings:
     balance_weight: float | None = setting(None, at_least=0)
     """The weight of an MoE's load-balancing loss. The default is 0.01 in pretraining, 0.001 in SFT,
     and 0 in DPO and GRPO."""
-    sampled_softmax: bool | None = setting(None)
+    sampled_softmax: bool = setting(DERIVED)
     """In pretraining, take each step's loss over a sample of the vocabulary, which is faster. The
     last steps and validation use all of it. By default this is done from scratch, where it pays."""
     fp8: bool = setting(False)

@@ -87,12 +87,22 @@ class CausalLM(nn.Module, ABC):
     def tie_weights(self) -> None:
         """Ties the head to the embedding. Call it again after anything that replaces parameters."""
 
+    def computed_buffers(self) -> dict[str, Tensor]:
+        """The values of the buffers that no checkpoint holds, such as RoPE's frequencies."""
+        return {}
+
     def storage_dtype(self, name: str, preferred: torch.dtype) -> torch.dtype:
         """The dtype to keep a matrix in, where others are kept in `preferred`."""
         return preferred
 
-    def probe(self, try_all: bool = True) -> Message:
-        """Tries the speed-ups on a few tokens, takes those that work, and says which they are."""
+    def probe(self, try_all: bool = True, earlier: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Tries the speed-ups on a few tokens, and takes those that work. Returns them as JSON.
+
+        `earlier` is what this returned when the run began. A resume takes the same speed-ups.
+        """
+        return {}
+
+    def describe_speed_ups(self) -> Message:
         return Message()
 
     # Training

@@ -13,10 +13,10 @@ import safetensors
 import torch
 from torch import Tensor
 
-from stoker import files, hub
+from stoker import console, files, hub
 from stoker.errors import StokerError
 from stoker.extras import quietly
-from stoker.i18n import Message, message_of
+from stoker.i18n import Message, message_of, tr
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -89,6 +89,13 @@ def read_hf_config(source: str) -> Any:
         if raw_config := PreTrainedConfig.get_config_dict(source, local_files_only=local)[0]:
             # Checked before `AutoConfig`, which would ask to run the code of an unknown model.
             config_class(raw_config.get("model_type"), source)
+        if "auto_map" in raw_config:
+            console.note_once(
+                tr(
+                    "{source} comes with code. Transformers' own class is used instead.",
+                    source=source,
+                )
+            )
         return AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=local)
 
 

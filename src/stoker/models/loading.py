@@ -14,7 +14,7 @@ from stoker.config.settings import ModelSettings, Settings, TokenizerSettings, f
 from stoker.data.tokenizer import Tokenizer, open_tokenizer
 from stoker.data.tokenizer.modelscope import is_modelscope_folder
 from stoker.data.tokenizer.opening import ADDING_A_VOCABULARY, holds_tokenizer
-from stoker.device import DTYPES, Compute, Fp16Overflow, note_overflow
+from stoker.device import DTYPES, Compute, note_overflow
 from stoker.errors import StokerError
 from stoker.i18n import Message
 from stoker.models.building import as_transformers, meta_model, settings_of
@@ -109,7 +109,9 @@ class SavedModel:
         larger = replace(self.settings, vocab_size=self.settings.vocab_size + 1)
         small, large = (named_weights(meta_model(each)) for each in (self.settings, larger))
         by_token = [name for name in small if small[name].shape[:1] != large[name].shape[:1]]
-        return with_new_tokens(self.weights(), vocab_size, new_ids, by_token)
+        return with_new_tokens(
+            self.weights(), vocab_size - self.settings.vocab_size, new_ids, by_token
+        )
 
     def for_inference(self, compute: Compute) -> CausalLM:
         """Each weight goes straight to the device, so the host never holds the whole model."""
@@ -125,12 +127,11 @@ class SavedModel:
     def _probed(self, compute: Compute) -> TransformersLM:
         model = freeze(TransformersLM(self.settings, compute.dtype), compute.dtype).eval()
         load_weights(materialize(model, compute.device), self.weights())
-        try:
-            console.note(model.probe())
-        except Fp16Overflow:
+        model.probe()
+        console.note(model.describe_speed_ups())
+        if model.overflows():  # The weights stay in 16 bits, so that the model still fits.
             note_overflow()
-            del model
-            return self._probed(replace(compute, precision="fp32"))
+            model.dtype = torch.float32
         return model
 
     @functools.cached_property

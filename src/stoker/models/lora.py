@@ -282,8 +282,11 @@ def init_adapters(model: nn.Module, seed: int) -> None:
 
 def trained_tables(model: nn.Module) -> Weights:
     """Yields the embedding and an untied LM head, merged, if they have rows that train."""
-    modules = model.named_modules()
-    return ((name, _merged_weight(m).detach()) for name, m in modules if hasattr(m, "lora_rows"))
+    for name, table in model.named_modules():
+        if hasattr(table, "lora_rows"):
+            yield f"{name}.weight", _merged_weight(table).detach()
+            if (bias := getattr(table, "bias", None)) is not None:  # It too may have new rows.
+                yield f"{name}.bias", bias.detach()
 
 
 def adapted(model: nn.Module) -> Iterator[tuple[str, LoraLinear | LoraExperts]]:

@@ -31,13 +31,12 @@ CHUNK_ROWS = 256
 
 
 def materialize(model: Model, device: torch.device) -> Model:
-    """Allocates the parameters, uninitialised. Buffers keep their values."""
+    """Allocates the weights, uninitialised."""
     if device.type == "cpu":
         keep_freed_memory()
-    buffers = [(m, *named) for m in model.modules() for named in m.named_buffers(recurse=False)]
     model.to_empty(device=device).tie_weights()
-    for module, name, buffer in buffers:
-        setattr(module, name, buffer.to(device))
+    for name, buffer in model.computed_buffers().items():
+        model.get_buffer(name).copy_(buffer)
     return model
 
 
@@ -60,18 +59,18 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
             assign(parameters[name], values)
 
 
-def with_new_tokens(weights: Weights, rows: int, new_ids: range, names: Collection[str]) -> Weights:
+def with_new_tokens(
+    weights: Weights, growth: int, new_ids: range, names: Collection[str]
+) -> Weights:
     """New rows start as the mean of the old, which keeps predictions as they were (Hewitt, 2021).
 
-    `names` are the tensors with a row for each token, and `rows` is the new vocabulary size. A
-    stored embedding's padding may overlap `new_ids`.
+    `names` are the tensors with a row for each token, and each gets `growth` more. A stored
+    embedding's padding may overlap `new_ids`.
     """
     for name, values in weights:
         if name in names:
             mean = values[: new_ids.start].float().mean(0)
-            values = torch.cat(
-                [values.float(), mean.expand(max(rows - len(values), 0), *mean.shape)]
-            )
+            values = torch.cat([values.float(), mean.expand(growth, *mean.shape)])
             values[new_ids.start : new_ids.stop] = mean
         yield name, values
 

@@ -131,7 +131,11 @@ class Recorder:
             self._add_local_norms(self._local_gradients.read(loss_scale))
         self._add_local_losses()
         if self._logits is not None:
-            self.add(self._logits.read(), self.settings.max_attention_logit_format)
+            self.add(logits := self._logits.read(), self.settings.max_attention_logit_format)
+            if not logits:
+                console.note_once(
+                    tr("No attention logit is recorded: this model's attention does not use SDPA.")
+                )
         if self._loads is not None:
             self.add(self._loads.read())
         scales = self._scales.read() if self._scales is not None else None

@@ -8,16 +8,12 @@ import numpy as np
 import torch
 
 from stoker.kernels.cross_entropy import Candidates
+from stoker.recipe.objectives import sampled_tokens
 
 FULL_SOFTMAX_SHARE = 0.08  # The last steps take every token, to calibrate the rare ones.
 COUNTED_TOKENS = 1 << 18  # Frequencies are estimated from this many.
 FLATTENING = 0.75  # Frequencies are raised to this power, as in word2vec.
 COLUMN_MULTIPLE = 256  # Few different shapes mean few kernels to build.
-
-
-def drawn_tokens(vocab_size: int) -> int:
-    """How many tokens take part beside the targets."""
-    return min(max(vocab_size // 16, 1024), vocab_size)
 
 
 class CandidateSampler:
@@ -30,7 +26,7 @@ class CandidateSampler:
         scores = self.scores.copy()
         scores[targets] = 0
         vocab_size, target_count = len(scores), int((scores == 0).sum())
-        total = target_count + drawn_tokens(vocab_size)
+        total = target_count + sampled_tokens(vocab_size)
         total += -total % COLUMN_MULTIPLE
         if total >= vocab_size:
             return None

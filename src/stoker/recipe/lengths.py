@@ -62,7 +62,7 @@ def gains_from_cpu_bf16(model: ModelSettings) -> bool:
 
 def can_grow_context(model: ModelSettings) -> bool:
     """Plain rotary positions let a model with a short context learn a longer one."""
-    return model.is_native and not model.has_learned_positions and model.rope_scaling == "none"
+    return not model.has_learned_positions and model.rope_scaling == "none"
 
 
 def seq_len_for_rows(row_lengths: Sequence[int], seq_len: int, answer_tokens: int = 0) -> int:

@@ -5,14 +5,19 @@ An `Objective` names one of these functions as its `defaults`.
 
 import math
 
-from stoker.config.settings import Settings
+from stoker.config.settings import ModelSettings, Settings
 from stoker.data.run_data import DataFacts
 from stoker.errors import StokerError
-from stoker.models.size import parameter_count
+from stoker.models.size import (
+    active_parameter_count,
+    embedding_and_head_parameter_count,
+    parameter_count,
+)
 
 TOKENS_PER_PARAMETER = 20  # the compute-optimal budget: Hoffmann et al., 2022
 MAX_EPOCHS = 4  # Repeats up to here are nearly as good as new text: Muennighoff et al., 2023
 MIN_PRETRAINING_STEPS = 1000  # A small corpus gets a smaller batch, to have this many updates.
+MIN_SAMPLED_SOFTMAX_SAVING = 0.2  # of the matrix products. Less would not repay its higher loss.
 SFT_EPOCHS = 2
 DPO_EPOCHS = 1  # Preferences are overfitted within a second epoch.
 MIN_GRPO_STEPS = 100  # Prompts may repeat, since their answers are new each time.
@@ -36,8 +41,25 @@ def pretraining_defaults(settings: Settings, facts: DataFacts) -> Settings:
             "train.steps": math.ceil(budget / tokens_per_step),
             "train.balance_weight": _if_moe(settings, 0.01),  # the Switch Transformer's
             "eval.tokens": max(32_768, 8 * tokens_per_step),
+            "train.sampled_softmax": _sampled_softmax_pays(settings.model, tokens_per_step),
         }
     )
+
+
+def sampled_tokens(vocab_size: int) -> int:
+    """How many tokens a sampled softmax draws, beside the step's targets."""
+    return max(vocab_size // 16, 1024)
+
+
+def _sampled_softmax_pays(model: ModelSettings, tokens_per_step: int) -> bool:
+    """Pretrained weights keep the full softmax, which their rare tokens were calibrated with."""
+    if model.init_from or not model.is_native:
+        return False
+    different_targets = 8 * tokens_per_step**0.65  # Heaps' law, for Chinese and English alike
+    left_out = model.vocab_size - different_targets - sampled_tokens(model.vocab_size)
+    in_blocks = active_parameter_count(model) - embedding_and_head_parameter_count(model)
+    saving = left_out * model.width / (in_blocks + model.vocab_size * model.width)
+    return saving >= MIN_SAMPLED_SOFTMAX_SAVING
 
 
 def sft_defaults(settings: Settings, facts: DataFacts) -> Settings:

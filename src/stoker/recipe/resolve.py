@@ -38,6 +38,7 @@ def resolve(
     settings = settings.filled(
         {
             "data.separator": PromptFormat.separator,
+            "train.sampled_softmax": False,
             "data.reset_positions": settings.data.isolate_documents,
             "tokenizer.vocab_size": facts.bpe_vocab_size,
             "lora.alpha": settings.lora.scale * settings.lora.rank or None,

@@ -221,6 +221,10 @@ class RunFolder:
         """A hash of the run's inputs, which ties cached files to it. Old runs have none."""
         return self._read_data_file().get("key") if self.exists() else None
 
+    def speed_ups(self) -> dict[str, Any] | None:
+        """What the probe of a Transformers class found: see `models/transformers/probe.py`."""
+        return self._read_data_file().get("speed_ups")
+
     def reward_fingerprint(self) -> str | None:
         return self._read_data_file().get("reward_fingerprint")
 

@@ -150,10 +150,14 @@ class TrainState:
         return model
 
     def _probe(self, model: CausalLM) -> None:
-        if model.needs_probe:
-            with self.parallelism.evaluating(model):
-                taken = model.probe(self.settings.train.fast_path)
-            console.say(tr("Probe  {taken}", taken=taken))
+        if not model.needs_probe:
+            return
+        earlier = self.world.run_on_rank0(self.run.speed_ups)
+        with self.parallelism.evaluating(model):
+            taken = model.probe(self.settings.train.fast_path, earlier)
+        if taken != earlier and self.settings.train.fast_path:
+            self.world.run_on_rank0(lambda: self.run.update_record(speed_ups=taken))
+        console.say(tr("Probe  {taken}", taken=model.describe_speed_ups()))
 
     def _restore_frozen_weights(self, model: CausalLM) -> None:
         """Frozen weights are saved once in the run, in case the base model is later deleted."""

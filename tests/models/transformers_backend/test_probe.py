@@ -138,4 +138,4 @@ def test_padded_batches_hold_each_document_once_and_waste_little(seed):
 def test_only_true_rms_norms_are_replaced(tiny, kind, count):
     """Cohere's norm has one weight and an epsilon too, but subtracts the mean."""
     block = probed(tiny(kind)).all_blocks()[0]
-    assert sum("forward" in vars(module) for module in block.modules()) == count
+    assert sum("forward" in vars(module) for module in list(block.modules())[1:]) == count

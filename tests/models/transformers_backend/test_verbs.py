@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from hf_models import edit_json, edit_tensors
-from support import curves, slow, tiny_tune_words, train_words
+from support import curves, slow, tiny_tune_words, train_words, write_rows
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
@@ -67,6 +67,8 @@ def test_both_back_ends_give_the_same_curves(tune, tiny, tmp_path, kind, verb, c
         slow("gemma2", {"lora.quantize": "nf4", "lora.token_ids": [3, 120]}),
         slow("openai-gpt", {"lora.dora": True}),
         slow("deepseek_v3", {}),
+        slow("mamba2", {}),
+        slow("mamba", {"lora.quantize": "nf4"}),
         slow("gpt2", {"lora.dora": True, "lora.targets": ["query", "mlp.c_proj"]}),
         slow("llama", {"lora.dora": True, "lora.quantize": "nf4"}),
     ],
@@ -284,3 +286,59 @@ def test_a_checkpoint_must_match_its_config(stoker, tiny, tmp_path, change, caus
 def test_a_gguf_export_names_llama_cpps_converter(stoker, tiny, tmp_path):
     error = stoker("export", tiny("olmo2"), "--out", tmp_path / "a b.gguf", status=2).err
     assert f"convert_hf_to_gguf.py '{tmp_path}/a b' --outfile '{tmp_path}/a b.gguf'" in error
+
+
+@pytest.mark.parametrize("kind", ["phi", *map(slow, ["gemma4_text", "mllama"])])
+def test_new_tokens_grow_every_table_by_token(stoker, tiny, run, tmp_path, kind):
+    from peft import PeftModel
+
+    tokens = [f"<new{n}>" for n in range(50)]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": t, "completion": t} for t in tokens])
+    changes = LORA | {"tokenizer.add_tokens": tokens, "data.parse_special_tokens": True}
+    stoker(*tiny_tune_words(tiny(kind), {"finetune": rows}, run, changes))
+    stoker("export", run, "--out", tmp_path / "merged")
+    ids, load = torch.tensor([[20, 310, 305, 30]]), auto_class(kind).from_pretrained
+    expected = library.load(run).model(ids)
+    assert_close(load(tmp_path / "merged")(ids).logits, expected, atol=2e-4, rtol=0)
+    if kind == "phi":  # Its LM head has a bias.
+        stoker("export", run, "--out", tmp_path / "adapters", "--adapters")
+        (base := load(tiny(kind))).resize_token_embeddings(311)
+        logits = PeftModel.from_pretrained(base, tmp_path / "adapters")(ids).logits
+        assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("gpt_oss", "bf16"), slow("gpt_neox", "fp32"), slow("jamba", "fp32")]
+)
+def test_16_bit_weights_resume_exactly(tune, tiny, run, tmp_path, kind, precision):
+    changes = {"train.precision": precision, "train.weight_bits": 16, "model.dropout": 0.1}
+    changes |= {"schedule.name": "constant", "schedule.warmup": 0}
+    changes |= {"train.activation_checkpointing": True}
+    tune(tiny(kind), changes, out=tmp_path / "whole")
+    tune(tiny(kind), changes | {"train.steps": 2})
+    assert "the chunked loss" in tune(tiny(kind), changes).out.partition("without")[0]
+    assert curves(run, "loss") == curves(tmp_path / "whole", "loss")
+
+
+def test_plan_allocates_nothing_for_a_huge_model(stoker, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v3"}')
+    stoker("plan", "--model.config", tmp_path, "--json", tmp_path / "plan.json")
+    figures = json.loads((tmp_path / "plan.json").read_text())
+    assert round(figures["parameters"] / 1e9) == 671
+    assert round(figures["active_parameters"] / 1e9) in (37, 38)
+
+
+def test_rope_lets_a_sequence_outgrow_the_context(tune, tiny):
+    assert "has yet to learn" in tune(tiny("olmo2"), {"train.seq_len": 512, "train.steps": 1}).err
+
+
+@pytest.mark.slow
+def test_the_card_of_adapters_beside_a_tower_loads_them(
+    stoker, tune, tiny, run, tmp_path, monkeypatch
+):
+    tune(tiny("qwen3_5"), LORA)
+    stoker("export", run, "--out", tmp_path / "adapters", "--adapters")
+    code = (tmp_path / "adapters/README.md").read_text().split("```python")[1].split("```")[0]
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    assert_close(names["model"](TOKENS).logits, logits_of(run), atol=2e-4, rtol=0)

@@ -94,8 +94,9 @@ def _model(keys: Keys) -> None:
         bits := keys.choice("quantization_bit", {"4": 4, "8": 8})
     ):
         adapters.translate_quantisation(keys, bits, "quantization_bit")
-    recomputes = not keys.value("disable_gradient_checkpointing", bool)
-    keys.set("train.activation_checkpointing", recomputes, "disable_gradient_checkpointing")
+    # It is on by default there. Here it is turned on only if the run needs the memory.
+    if keys.value("disable_gradient_checkpointing", bool):
+        keys.set("train.activation_checkpointing", False, "disable_gradient_checkpointing")
     keys.copy("moe_aux_loss_coef", "train.balance_weight")
     keys.copy("fp8", "train.fp8")
     tokens = keys.words("add_tokens") + keys.words("add_special_tokens")

@@ -65,7 +65,9 @@ def write_adapter_folder(
         raise StokerError(why_not_exportable(settings))
     count = tuning_counts(history.settings).trained
     size = storage.dtype.itemsize * (count + (0 if base else parameter_count(settings)))
-    card = model_card(out.resolve().name, "peft", settings, tokenizer, history)
+    has_tower = isinstance(model, TransformersLM) and model.has_tower
+    library = "peft with a tower" if has_tower else "peft"
+    card = model_card(out.resolve().name, library, settings, tokenizer, history)
     with building_export(out, ADAPTER_FOLDER, size, tokenizer, history.step, card) as folder:
         write_adapters(model, lora, family, base or Base(str(out / BASE_FOLDER)), folder, storage)
         if base is not None:
@@ -126,7 +128,8 @@ def write_adapters(
             target = ".".join(name.split(".")[-2:]) if is_unambiguous else name
             ranks[target] = len(adapter["lora_A.weight"])
     for name, table in trained_tables(model):  # PEFT saves a resized embedding whole.
-        tensors[f"base_model.model.{their_name(name)}.weight"] = table
+        module_name, _, kind = name.rpartition(".")
+        tensors[f"base_model.model.{their_name(module_name)}.{kind}"] = table
     saved_modules = {base.module_name(n): t for n, t in modules_to_save(model, family).items()}
     for name, whole in saved_modules.items():
         for key, tensor in whole.items():  # A copy, since safetensors refuses tied tensors.

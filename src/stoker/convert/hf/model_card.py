@@ -31,6 +31,11 @@ _LOADERS = {  # library -> (import line, function)
         "from peft import AutoPeftModelForCausalLM",
         "AutoPeftModelForCausalLM.from_pretrained",
     ),
+    # PEFT's auto class would load the language model alone, whose modules have other names.
+    "peft with a tower": (
+        "from transformers import AutoModelForImageTextToText  # It applies the adapters.",
+        "AutoModelForImageTextToText.from_pretrained",
+    ),
     "stoker": ("import stoker", "stoker.load"),
 }
 
@@ -73,7 +78,7 @@ def model_card(
 
 
 def _summary(library: str, model: ModelSettings, history: History | None) -> str:
-    what = "LoRA adapters for a" if library == "peft" else "A"
+    what = "LoRA adapters for a" if library.startswith("peft") else "A"
     text = (
         f"{what} {model.arch} language model with {parameter_count(model):,} parameters and a "
         f"context of {model.context:,} tokens."

@@ -46,6 +46,7 @@ def translate(
     settings = {name: flags.get(flag, default) for flag, (name, default) in DIRECT.items()}
     settings |= {name: on if flag in flags else off for flag, (name, on, off) in SWITCHES.items()}
     settings |= _data(flags, version)
+    settings["train.sampled_softmax"] = False  # A run is to follow Megatron's own curve.
     settings |= {"optim.name": "adamw", "optim.clip": max(flags.get("--clip-grad", 1.0), 0.0)}
     settings |= _schedule(flags, version)
     settings |= _precision(flags) | parallel | model_settings(flags, arch, notes)

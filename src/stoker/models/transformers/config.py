@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import re
+import textwrap
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positio
 _DROPOUT_FIELD = re.compile("dropout|pdrop|layerdrop")
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
+def briefly(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
 def text_config(config: Any) -> Any:
@@ -121,8 +122,12 @@ def to_transformers_config(settings: ModelSettings, to_compute: bool = True) -> 
     with quietly():
         config = config_class(values["model_type"], Message("The run")).from_dict(values)
     text = text_config(config)
-    if text.vocab_size != settings.vocab_size:
-        text.vocab_size = settings.vocab_size
+    if (size := text.vocab_size) != settings.vocab_size:
+        # Gemma 4 has a second table by token, with a field of its own.
+        fields = [
+            name for name in vars(text) if "vocab_size" in name and _number(text, name) == size
+        ]
+        text.update(dict.fromkeys(["vocab_size", *fields], settings.vocab_size))
         for field in "pad_token_id", "bos_token_id", "eos_token_id":
             if (_number(text, field) or 0) >= settings.vocab_size:
                 setattr(text, field, None)
@@ -153,24 +158,23 @@ def build_network(config: Any) -> Any:
         raise StokerError(
             "Transformers cannot build this {model_type} model from its config.json ({cause}).",
             model_type=config.model_type,
-            cause=first_line(error),
+            cause=briefly(error),
         ) from None
 
 
 def meta_network(config: Any) -> Any:
-    """Builds it with the parameters on the meta device, where they take no memory.
-
-    Buffers stay on the CPU: some, such as RoPE's frequencies, are computed now and never stored.
-    """
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:  # It is being tied, and must stay the same object.
-            return parameter
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    model_class(config)  # It is imported before the hook is in place.
-    with (
-        nn.modules.module.register_module_parameter_registration_hook(to_meta),
-        torch.random.fork_rng(devices=[]),
-    ):
+    """Builds it on the meta device, where it takes no memory."""
+    model_class(config)  # Its module must not be imported under that device.
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return build_network(config)
+
+
+def computed_buffers(config: Any) -> dict[str, torch.Tensor]:
+    """As `from_pretrained` does, this has the class initialise them while no weight exists."""
+    network = meta_network(config)
+    for name, buffer in list(network.named_buffers(remove_duplicate=False)):
+        module, _, kind = name.rpartition(".")
+        setattr(network.get_submodule(module), kind, torch.zeros_like(buffer, device="cpu"))
+    with quietly(), torch.random.fork_rng(devices=[]):
+        network.initialize_weights()
+    return dict(network.named_buffers(remove_duplicate=False))

@@ -16,8 +16,6 @@ from torch import Tensor, nn
 from stoker import torch_compat
 from stoker.config.settings import ModelSettings
 from stoker.data.batches import MicroBatch
-from stoker.device import Fp16Overflow
-from stoker.extras import quietly
 from stoker.i18n import Message
 from stoker.kernels.attention import Documents, Mask
 from stoker.kernels.cross_entropy import linear_cross_entropy, with_bias
@@ -25,19 +23,21 @@ from stoker.kernels.switch import is_fast
 from stoker.models.balancing import LoadBalancing, RouterLoad
 from stoker.models.causal_lm import AuxiliaryLoss, CausalLM, ParameterRole
 from stoker.models.kv_cache import Cache, KVCache, left_padded
-from stoker.models.lora import PROJECTION_NAMES, is_adapter, with_trained_rows
+from stoker.models.lora import PROJECTION_NAMES, with_trained_rows
 from stoker.models.transformers import structure
 from stoker.models.transformers.attention import IMPLEMENTATION, Sequences, attending_within
 from stoker.models.transformers.cache import OwnCache, cache_argument
 from stoker.models.transformers.config import (
     build_network,
+    computed_buffers,
     meta_network,
     text_config,
     to_transformers_config,
 )
 from stoker.models.transformers.norms import use_our_norms
 from stoker.models.transformers.padding import run_padded
-from stoker.models.transformers.probe import Probe, SpeedUps
+from stoker.models.transformers.probe import SpeedUps, find_speed_ups
+from stoker.models.transformers.upcasting import upcast_without_autocast
 from stoker.models.weights import load_weights
 from stoker.runs.checkpoints import named_weights
 
@@ -79,6 +79,7 @@ class TransformersLM(CausalLM):
         self.has_tower = bool(towers)
         self._blocks = structure.find_blocks(network, towers)
         structure.use_our_linear_layers(self._blocks)
+        upcast_without_autocast(network, self._blocks)
         if not settings.init_from:  # With a new tokenizer, the padding id may be a real token's.
             self.embedding_layer.padding_idx = None
         rope = getattr(self.text_config, "rope_parameters", None) or {}
@@ -103,9 +104,8 @@ class TransformersLM(CausalLM):
     def parameter_role(self, name: str) -> ParameterRole:
         module_name, _, kind = name.rpartition(".")
         module, parameter = self.get_submodule(module_name), self.get_parameter(name)
-        if parameter is self.head_layer.weight or (
-            module is self.head_layer and kind == "lora_rows"
-        ):
+        head = self.head_layer
+        if parameter is head.weight or (module is head and kind == "lora_rows"):
             return "head"
         if isinstance(module, nn.Embedding) and parameter.ndim == 2:
             return "head" if self.settings.tied and module is self.embedding_layer else "embedding"
@@ -120,6 +120,9 @@ class TransformersLM(CausalLM):
             for module, name in others:
                 setattr(module, name, getattr(first_module, first_name))
 
+    def computed_buffers(self) -> dict[str, Tensor]:
+        return computed_buffers(to_transformers_config(self.settings))
+
     def storage_dtype(self, name: str, preferred: torch.dtype) -> torch.dtype:
         if self.is_in_tower(name):  # It is only kept for the export, which must not change it.
             return self.get_parameter(name).dtype
@@ -130,21 +133,10 @@ class TransformersLM(CausalLM):
         return any(f".{part}." in f".{name}." for part in parts)
 
     def lora_layers(self) -> dict[nn.Module, set[str]]:
-        """Every linear layer in the blocks but a MoE's router."""
         ours = {theirs: name for name, theirs in PROJECTION_NAMES.items()}
-        in_blocks = {module for block in self._blocks for module in block.modules()}
-        layers = {}
-        for name, module in self.named_modules():
-            if module not in in_blocks or not structure.is_linear(module) or is_adapter(name):
-                continue
-            last_name = name.rpartition(".")[2]
-            outputs = getattr(module, "out_features", None)
-            is_router = last_name in ("gate", "router") or "router" in name.split(".")
-            if not (
-                self.settings.experts and is_router and (outputs or 0) >= self.settings.experts
-            ):
-                layers[module] = {name, ours.get(last_name, name)}
-        return layers
+        layers = structure.adaptable_layers(self._blocks, self.settings.experts)
+        named = ((name, module) for name, module in self.named_modules() if module in layers)
+        return {module: {name, ours.get(name.rpartition(".")[2], name)} for name, module in named}
 
     def lora_stacks(self) -> list[str]:
         """The names of the stacks of experts, which get adapters only on request."""
@@ -177,25 +169,23 @@ class TransformersLM(CausalLM):
             compiled = torch.compile(block.forward, mode="reduce-overhead" if cuda_graphs else None)
             block.forward = functools.partial(forward, block.forward, compiled)
 
-    def probe(self, try_all: bool = True) -> Message:
-        dtype, was_training = self.dtype, self.training
+    def probe(self, try_all: bool = True, earlier: dict[str, Any] | None = None) -> dict[str, Any]:
         if try_all:
             use_our_norms([m for name, m in self.named_modules() if not self.needs_fp32(name)])
-        # Where the weights allow it, the probe computes in fp32, which shows far smaller faults.
-        dtypes = {p.dtype for name, p in self.named_parameters() if not self.is_in_tower(name)}
-        if dtypes == {torch.float32} and not self.ranks_in_lockstep:
-            self.dtype = torch.float32
-        try:
-            with quietly():
-                found = Probe(self).run(try_all)
-        finally:
-            self.train(was_training).dtype = dtype
-        if found is None and dtype == torch.float16:
-            raise Fp16Overflow
-        self.speed_ups, self.needs_probe = found or SpeedUps(), False
-        description = self.speed_ups.describe(self.class_name, self.is_compiled)
+        recorded = SpeedUps.from_record(earlier) if try_all else None
+        self.speed_ups, self.needs_probe = recorded or find_speed_ups(self, try_all), False
+        self._was_to_compile = self.is_compiled
         self.is_compiled &= self.speed_ups.packing
-        return description
+        return self.speed_ups.record()
+
+    def describe_speed_ups(self) -> Message:
+        return self.speed_ups.describe(self.class_name, self._was_to_compile)
+
+    @torch.no_grad()
+    def overflows(self) -> bool:
+        """Whether it computes in fp16, and a few tokens already exceed that range."""
+        tokens = torch.arange(self.vocab_size // 8, self.vocab_size // 8 + 8, device=self.device)
+        return self.dtype == torch.float16 and not self(tokens[None]).isfinite().all()
 
     # Running it
 
@@ -212,9 +202,8 @@ class TransformersLM(CausalLM):
     ) -> Any:
         """Transformers' forward pass, with our attention if `sequences` is given."""
         # It stays set, since activation checkpointing runs the blocks again in the backward pass.
-        self.text_config._attn_implementation = {
-            "": self._own_attention if sequences is None else IMPLEMENTATION
-        }
+        implementation = self._own_attention if sequences is None else IMPLEMENTATION
+        self.text_config._attn_implementation = {"": implementation}  # Towers keep their own.
         inputs = {"use_cache": False, "return_dict": True} | inputs
         if sequences is None:
             return self.network(input_ids=tokens, **inputs)
@@ -261,25 +250,27 @@ class TransformersLM(CausalLM):
 
         if token_weights is not None:
             inputs["output_router_logits"] = True
-        with (
-            self.head_layer.register_forward_pre_hook(divert)
-            if before_head
-            else contextlib.nullcontext()
-        ):
+        with contextlib.ExitStack() as hooks:
+            if before_head:
+                hooks.enter_context(self.head_layer.register_forward_pre_hook(divert))
             output = self.call_network(tokens, sequences, **inputs)
         result = hidden[0] if before_head else output.logits
-        for load, logits in zip(
-            self._router_loads, output.get("router_logits") or (), strict=False
-        ):
-            if token_weights is not None and logits.numel() == token_weights.numel() * len(
-                load.load
-            ):
-                probabilities = logits.float().view(token_weights.numel(), -1).softmax(-1)
+        if token_weights is None:
+            return result
+        router_logits = output.get("router_logits") or ()
+        return result + self._balancing(
+            router_logits, token_weights.flatten(), result.new_zeros(())
+        )
+
+    def _balancing(self, router_logits: Sequence[Tensor], weights: Tensor, zero: Tensor) -> Tensor:
+        """Returns `zero`, whose backward pass now adds the balancing loss's gradient."""
+        for load, logits in zip(self._router_loads, router_logits, strict=False):
+            if logits.numel() == len(weights) * len(load.load):
+                probabilities = logits.float().view(len(weights), -1).softmax(-1)
                 chosen = probabilities.detach().topk(self.settings.active_experts or 1).indices
-                # It adds nothing, but leads the backward pass to the balancing loss's gradient.
-                balanced = load.with_balancing_loss(probabilities, chosen, token_weights.flatten())
-                result = result + (0 * balanced.sum()).to(result.dtype)
-        return result
+                balanced = load.with_balancing_loss(probabilities, chosen, weights)
+                zero = zero + (0 * balanced.sum()).to(zero.dtype)
+        return zero
 
     def next_token_loss(
         self, micro_batch: MicroBatch, per_token: bool = False, temperature: float = 1.0

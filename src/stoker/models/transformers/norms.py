@@ -29,7 +29,11 @@ def _rms_norm_form(module: Any) -> tuple[int, float] | None:
     """What it adds to its weight (Gemma adds 1), and its epsilon; or None for any other module."""
     shapes = {name: p.ndim for name, p in module.named_parameters()}
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    if shapes != {"weight": 1} or not eps or len(inspect.signature(module.forward).parameters) != 1:
+    if (
+        shapes != {"weight": 1}
+        or not eps
+        or len(inspect.signature(type(module).forward).parameters) != 2
+    ):
         return None
     generator, size = torch.Generator().manual_seed(0), len(module.weight)
     weight, x = (torch.randn(shape, generator=generator) for shape in ([size], [1, 2, size]))

@@ -4,6 +4,8 @@ The reference is Transformers' plain forward pass on one unpadded sequence. A sp
 or disagrees is left out, so a model that appears tomorrow is at worst slower.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -11,20 +13,23 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from stoker.device import restoring_random_state
 from stoker.errors import StokerError
+from stoker.extras import installed_version, quietly
 from stoker.i18n import Message
 from stoker.kernels.attention import Documents
 from stoker.kernels.switch import reference_kernels
 from stoker.models.kv_cache import left_padded
-from stoker.models.transformers.config import first_line
+from stoker.models.transformers.config import briefly
 
 if TYPE_CHECKING:
     from stoker.models.transformers.model import TransformersLM
 
 LONG, SHORT, SHARED = 24, 15, 5  # tokens in the two test sequences, and in their common start
-# The relative error of the logits that rounding explains. In 16 bits it is the mean over the
-# tokens, since rounding may send one token to another expert.
-FP32_TOLERANCE, TOLERANCE_16_BITS = 5e-4, 0.1
+# The relative error of the logits that rounding explains. A GPU's kernels may use TF32. In 16 bits
+# it is the mean over the tokens, since rounding sends some to other experts.
+CPU_TOLERANCE, GPU_TOLERANCE, TOLERANCE_16_BITS = 5e-4, 5e-3, 0.1
+MOE_ATTEMPTS = 3  # Even in fp32 a near tie between experts may flip, so other tokens are tried.
 
 
 class HeadTransform(NamedTuple):
@@ -47,6 +52,18 @@ class SpeedUps:
     cache: Literal["static", "own", "none"] = "none"  # ours, the model's, or recomputing all
     left_padding: bool = False  # Decoding may batch prompts of unequal length.
 
+    def record(self) -> dict[str, Any]:
+        head = self.head and list(self.head)
+        return vars(self) | {"head": head, "transformers": installed_version()}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any] | None) -> "SpeedUps | None":
+        """Returns None if the record is from another version of Transformers."""
+        values = dict(record or {})
+        if values.pop("transformers", None) != installed_version():
+            return None
+        return cls(**values | {"head": values["head"] and HeadTransform(*values["head"])})
+
     def describe(self, class_name: str, compiled: bool) -> Message:
         is_taken = {
             Message("packing"): self.packing,
@@ -67,60 +84,88 @@ class SpeedUps:
         return line
 
 
-class Probe:
-    def __init__(self, model: "TransformersLM") -> None:
-        self.model = model
-        # The ids avoid both ends of the vocabulary, where special tokens are, and some recur.
-        words = torch.linspace(model.vocab_size // 8, model.vocab_size // 2, SHORT).long()
-        ids = words[
-            torch.randint(SHORT, [LONG + SHORT], generator=torch.Generator().manual_seed(0))
-        ]
-        self.long = ids[:LONG].to(model.device)
-        self.short = torch.cat([self.long[:SHARED], ids[LONG + SHARED :].to(model.device)])
-        self.tolerance = FP32_TOLERANCE if model.dtype == torch.float32 else TOLERANCE_16_BITS
+@torch.no_grad()
+def find_speed_ups(model: "TransformersLM", try_all: bool) -> SpeedUps:
+    """Computes in fp32, which shows far smaller faults, unless a kernel or the memory forbids."""
+    dtype, was_training = model.dtype, model.training
+    try:
+        with quietly(), restoring_random_state(model.device):
+            if dtype != torch.float32:
+                model.dtype = torch.float32
+                with contextlib.suppress(_CannotRun, torch.OutOfMemoryError):
+                    return _search(model, try_all)
+                model.dtype = dtype
+            return _search(model, try_all)
+    except _CannotRun as error:
+        raise StokerError(
+            "Transformers' {name} fails on a few tokens of plain text ({cause}).",
+            name=model.class_name,
+            cause=str(error),
+        ) from None
+    finally:
+        model.train(was_training).dtype = dtype
 
-    @torch.no_grad()
-    def run(self, try_all: bool) -> SpeedUps | None:
-        """Returns None if the logits are not finite. Without `try_all`, no speed-up is tried."""
-        try:
-            if any(parameter.requires_grad for parameter in self.model.parameters()):
-                self.model.train()
-                self._plain(self.short)
-            self.model.eval()
-            self.expected = [self._plain(ids) for ids in (self.long, self.short)]
-        except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise StokerError(
-                "Transformers' {name} fails on a few tokens of plain text ({cause}).",
-                name=self.model.class_name,
-                cause=first_line(error),
-            ) from None
-        if not torch.cat(self.expected).isfinite().all():
-            return None
-        self._require_causal()
-        found = SpeedUps()
-        if not try_all:
-            return found
-        if self.model.may_pack:
-            found = self._first_that_works(found, self._packs, {"packing": True})
-        found = self._first_that_works(found, self._chunks, {"head": self._fit_head()})
-        caches = ["static", "own", "none"] if found.packing else ["own", "none"]
-        ways = [{"cache": c, "left_padding": pads} for c in caches for pads in (True, False)]
-        return self._first_that_works(found, self._decodes, *ways[:-1])
 
-    def _first_that_works(
-        self, found: SpeedUps, test: Callable[[], bool], *changes: dict[str, Any]
+class _CannotRun(Exception):
+    """The plain forward pass raises."""
+
+
+def _search(model: "TransformersLM", try_all: bool) -> SpeedUps:
+    attempt = functools.cache(functools.partial(_Probe, model))
+    seeds = range(MOE_ATTEMPTS if model.settings.experts else 1)
+
+    def first_that_works(
+        found: SpeedUps, test: Callable[["_Probe"], bool], *changes: dict[str, Any]
     ) -> SpeedUps:
         for change in changes:
-            self.model.speed_ups = replace(found, **change)
+            model.speed_ups = replace(found, **change)
             try:
-                if test():
-                    return self.model.speed_ups
+                if any(test(attempt(seed)) for seed in seeds):
+                    return model.speed_ups
             except Exception as error:  # Using a model in a new way may fail in any way.
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
         return found
+
+    found = model.speed_ups = SpeedUps()
+    if not torch.cat(attempt(0).expected).isfinite().all():  # The run's guards will say why.
+        return found
+    if not any(attempt(seed).is_causal() for seed in seeds):
+        raise StokerError(
+            "In Transformers' {name}, a token's output depends on the tokens after it, so it "
+            "would learn to copy them and not to predict them. If the model is an encoder, "
+            "such as BERT, set is_decoder in its config.json.",
+            name=model.class_name,
+        )
+    if not try_all:
+        return found
+    if model.may_pack:
+        found = first_that_works(found, _Probe.packs, {"packing": True})
+    found = first_that_works(found, _Probe.chunks, {"head": attempt(0).fit_head()})
+    caches = ["static", "own", "none"] if found.packing else ["own", "none"]
+    ways = [{"cache": cache, "left_padding": pads} for cache in caches for pads in (True, False)]
+    return first_that_works(found, _Probe.decodes, *ways[:-1])
+
+
+class _Probe:
+    """Two sequences, their logits in the plain forward pass, and the tests against those."""
+
+    def __init__(self, model: "TransformersLM", seed: int) -> None:
+        self.model, generator = model, torch.Generator().manual_seed(seed)
+        # The ids avoid both ends of the vocabulary, where special tokens are, and some recur.
+        words = torch.linspace(model.vocab_size // 8, model.vocab_size // 2, SHORT).long()
+        ids = words[torch.randint(SHORT, [LONG + SHORT], generator=generator)].to(model.device)
+        self.long, self.short = ids[:LONG], torch.cat([ids[:SHARED], ids[LONG + SHARED :]])
+        try:
+            if any(parameter.requires_grad for parameter in model.parameters()):
+                model.train()
+                self._plain(self.short)
+            model.eval()
+            self.expected = [self._plain(ids) for ids in (self.long, self.short)]
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise _CannotRun(briefly(error)) from None
 
     def _plain(self, ids: Tensor) -> Tensor:
         with self.model.computing(), reference_kernels("norm"):
@@ -132,18 +177,13 @@ class Probe:
         logits, expected = logits.float().where(is_usable, 0), expected.where(is_usable, 0)
         spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
         errors = (logits - expected).norm(dim=-1) / spread.clamp(min=1e-6)
-        error = errors.max() if self.tolerance == FP32_TOLERANCE else errors.mean()
-        return bool(error <= slack * self.tolerance)
+        if self.model.dtype != torch.float32:
+            return bool(errors.mean() <= slack * TOLERANCE_16_BITS)
+        return bool(errors.max() <= slack * (CPU_TOLERANCE if errors.is_cpu else GPU_TOLERANCE))
 
-    def _require_causal(self) -> None:
+    def is_causal(self) -> bool:
         """Padding on the right must change nothing. A refusal is final, so it takes a wide miss."""
-        if not self._agree(self._both_in_one_row(0), torch.cat(self.expected), slack=4):
-            raise StokerError(
-                "In Transformers' {name}, a token's output depends on the tokens after it, so it "
-                "would learn to copy them and not to predict them. If the model is an encoder, "
-                "such as BERT, set is_decoder in its config.json.",
-                name=self.model.class_name,
-            )
+        return self._agree(self._both_in_one_row(0), torch.cat(self.expected), slack=4)
 
     def _both_in_one_row(self, shared: int, head_fn: Any = None) -> Tensor:
         """The outputs of the long and then the short sequence, which share `shared` tokens."""
@@ -159,7 +199,7 @@ class Probe:
         outputs = self.model.forward(tokens[None], positions[None], documents.to(device), head_fn)
         return outputs[0, expand]
 
-    def _packs(self) -> bool:
+    def packs(self) -> bool:
         """A leak may be smaller than rounding before training, so it is sought with a NaN too."""
         if not self._agree(self._both_in_one_row(SHARED), torch.cat(self.expected)):
             return False
@@ -173,7 +213,7 @@ class Probe:
         ):
             return self._agree(self._both_in_one_row(0)[LONG:], self.expected[1])
 
-    def _fit_head(self) -> HeadTransform | None:
+    def fit_head(self) -> HeadTransform | None:
         """Replaces the head's output by known values, and reads what the model makes of them."""
         tiny, huge = 2.0**-10, 2.0**20
         ramp = torch.linspace(-60, 60, len(self.model.head_layer.weight), device=self.model.device)
@@ -190,7 +230,7 @@ class Probe:
         is_same = result.shape == ramp.shape and head(ramp).allclose(result, 1e-5, 1e-4)
         return head if is_same else None
 
-    def _chunks(self) -> bool:
+    def chunks(self) -> bool:
         """The chunked loss computes the logits from the head's input and weights."""
         transform, head = self.model.speed_ups.head, self.model.head_layer
         if transform is None:
@@ -198,12 +238,12 @@ class Probe:
 
         def logits_of(hidden: Tensor) -> Tensor:
             bias = getattr(head, "bias", None)
-            logits = hidden.to(head.weight.dtype) @ head.weight.T
+            logits = hidden.to(self.model.dtype) @ head.weight.to(self.model.dtype).T
             return transform(logits if bias is None else logits + bias)
 
         return self._agree(self._both_in_one_row(0, logits_of), torch.cat(self.expected))
 
-    def _decodes(self) -> bool:
+    def decodes(self) -> bool:
         """Reads two prompts, then swaps and copies the rows, and decodes two more tokens."""
         model, steps = self.model, 2
         pads = model.speed_ups.left_padding

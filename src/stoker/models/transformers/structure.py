@@ -53,11 +53,23 @@ def uses_of_tied_weights(network: nn.Module) -> list[list[tuple[nn.Module, str]]
     return [places for places in uses.values() if len(places) > 1]
 
 
-def is_linear(module: nn.Module) -> bool:
-    """Whether it multiplies by its `weight`. GPT-2's `Conv1D` does, with the weight transposed."""
+def adaptable_layers(blocks: list[nn.Module], experts: int | None) -> set[nn.Module]:
+    """The linear layers that LoRA can adapt. GPT-2's `Conv1D` is one, stored transposed."""
     from transformers.pytorch_utils import Conv1D
 
-    return isinstance(module, nn.Linear | Conv1D)
+    layers: set[nn.Module] = set()
+    for block in blocks:
+        for name, layer in block.named_modules():
+            if not isinstance(layer, nn.Linear | Conv1D) or "lora_" in name:
+                continue
+            parent_name, _, last_name = name.rpartition(".")
+            is_gate = last_name == "gate" or "router" in name.split(".")
+            is_router = experts and is_gate and len(layer.weight) >= experts
+            # Mamba's kernels read these weights without calling the layers.
+            is_in_mamba = hasattr(block.get_submodule(parent_name), "D")
+            if not (is_router or (is_in_mamba and last_name in ("dt_proj", "out_proj"))):
+                layers.add(layer)
+    return layers
 
 
 def use_our_linear_layers(blocks: list[nn.Module]) -> None:
