@@ -64,6 +64,11 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def onednn_packed(weight: Tensor, rows: int) -> Tensor:
+    """The weight in the layout that oneDNN wants for inputs of about this many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
 @contextlib.contextmanager
 def onednn_disabled() -> Iterator[None]:
     """Turns oneDNN off. `torch.backends.mkldnn.flags` would take longer than a small matmul."""

@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from stoker.kernels import matmul, switch
 from stoker.kernels.cross_entropy import linear_cross_entropy
+from stoker.kernels.matmul import linear, prepacked
 from stoker.models.layers import Linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -73,3 +74,13 @@ def test_a_few_rows_give_what_pytorch_gives(monkeypatch):
     layer, x = Linear(24, 37), torch.randn(5, 3, 24)[:, -1:]
     assert matmul._has_few_rows(x, layer.weight)
     assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
+
+
+@pytest.mark.skipif(not switch.HAS_BF16, reason="This CPU has no bf16.")
+@pytest.mark.parametrize("rows", [1, 7, 300])
+@torch.no_grad()
+def test_a_prepacked_weight_gives_the_same_product(rows):
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in [(1, rows, 72), (50, 72), (50,)])
+    expected = x.float() @ weight.float().T + bias
+    product = linear(x, prepacked(weight), bias)
+    torch.testing.assert_close(product.float(), expected, atol=0.05, rtol=0.01)

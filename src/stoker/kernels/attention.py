@@ -195,6 +195,10 @@ def _sdpa(
         in_window = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
         in_window = in_window.triu(keys - queries - window + 1)
         mask = in_window if mask is None else mask & in_window
+    shape, is_decoding = q.shape, queries == 1 and not torch.is_grad_enabled()
+    if is_decoding:
+        # The heads that share a KV head become its queries, so it is read only once.
+        q = q.reshape(len(q), k.size(2), -1, q.size(-1)).transpose(1, 2)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, time, ...]
     grouped = q.size(1) != k.size(1)
     if grouped and q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
@@ -208,6 +212,7 @@ def _sdpa(
     # cuDNN rebuilds its kernel for every new length, and only compiled blocks have a fixed length.
     avoid_cudnn = q.is_cuda and not torch.compiler.is_compiling()
     with sdpa_kernel(_BACKENDS_WITHOUT_CUDNN) if avoid_cudnn else contextlib.nullcontext():
-        return F.scaled_dot_product_attention(
+        y = F.scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped
-        ).transpose(1, 2)
+        )
+    return y.reshape(shape) if is_decoding else y.transpose(1, 2)

@@ -29,6 +29,8 @@ MIN_FP8_CAPABILITY = (8, 9)  # Ada
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Computes [..., in] @ [out, in].T like `F.linear`, with a faster CPU kernel where possible."""
+    if weight.is_mkldnn:
+        return onednn_linear(x, weight, bias)
     if not x.is_cpu or torch.compiler.is_compiling() or not is_fast("matmul"):
         return F.linear(x, weight, bias)
     if torch.is_inference_mode_enabled() and x.numel() == x.size(-1):  # One token is being decoded.
@@ -42,6 +44,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if can_use_onednn(x, weight):
         return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def prepacked(weight: Tensor) -> Tensor:
+    """A copy of a frozen weight that only `linear` can use. It saves repacking it at each call."""
+    return torch_compat.onednn_packed(weight.detach(), FEW_ROWS[-1])
 
 
 def _has_few_rows(x: Tensor, weight: Tensor) -> bool:

@@ -18,7 +18,7 @@ from stoker.kernels.cross_entropy import (
     linear_cross_entropy,
     padded_vocab_size,
 )
-from stoker.kernels.matmul import grouped_linear, linear
+from stoker.kernels.matmul import grouped_linear, linear, prepacked
 from stoker.kernels.norms import layer_norm, rms_norm
 from stoker.kernels.switch import is_fast
 
@@ -48,11 +48,14 @@ class CastWeight:
 
 class Linear(CastWeight, nn.Linear):
     stacked: tuple[Tensor, Tensor | None] | None = None  # `fuse_for_inference` sets it.
+    packed_weight: Tensor | None = None  # `prepack` sets it.
     fp8_matmul: Callable[[Tensor, Tensor], Tensor] | None = None
     is_quantized = False  # `weight` is then packed in 4 bits, with `scales` beside it.
     scales: nn.Parameter
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.packed_weight is not None:
+            return self.matmul(x, self.packed_weight, self.bias)
         if not self.is_quantized:
             return self.matmul(x, self.cast_weight(), self.bias)
         shape = self.out_features, self.in_features
@@ -150,11 +153,24 @@ def fuse_for_inference(layers: Sequence[Linear]) -> None:
         layer.weight.data = rows
 
 
+def prepack(model: nn.Module) -> None:
+    """Gives each frozen matrix a second copy, in the layout that a CPU multiplies fastest."""
+    in_stacks = set()
+    for layer in (module for module in model.modules() if isinstance(module, Linear | Head)):
+        if isinstance(layer, Linear) and layer.stacked:
+            weight, bias = layer.stacked
+            layer.stacked = prepacked(weight), bias
+            in_stacks.add(weight.untyped_storage().data_ptr())
+        elif layer.weight.untyped_storage().data_ptr() not in in_stacks:
+            layer.packed_weight = prepacked(layer.weight)
+
+
 class Head(nn.Module):
     """The LM head: a [vocab, width] matrix, which turns hidden states into logits."""
 
     compute_dtype = torch.float32
     working_weight: Tensor | None = None
+    packed_weight: Tensor | None = None
     compiled_loss: ChunkLoss | None = None
 
     def __init__(self, width: int, vocab_size: int) -> None:
@@ -183,6 +199,8 @@ class Head(nn.Module):
                 working_weight=cast_copy,
                 chunk_loss=self.compiled_loss if is_fast("compiled_loss") else None,
             )
+        if self.packed_weight is not None:
+            return linear(hidden, self.packed_weight)
         if cast_copy is None or torch.is_grad_enabled():
             return linear(hidden, weight.to(hidden.dtype))
         return linear(hidden, cast_copy[: len(weight)])

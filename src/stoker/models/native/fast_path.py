@@ -9,16 +9,20 @@ from torch import Tensor
 from stoker import console, torch_compat
 from stoker.config.settings import Settings, TrainSettings
 from stoker.device import Compute, note_overflow
+from stoker.environment import memory_bytes
 from stoker.errors import StokerError
 from stoker.i18n import tr
+from stoker.kernels import switch
 from stoker.kernels.attention import Documents, Mask, can_use_blocked, can_use_varlen
 from stoker.kernels.cross_entropy import compiled_chunk_loss
 from stoker.kernels.matmul import FP8_DIM_MULTIPLE, fp8_matmul
 from stoker.kernels.nf4 import bitsandbytes
 from stoker.models.kv_cache import KVCache
-from stoker.models.layers import Head, Linear, fuse_for_inference
+from stoker.models.layers import Head, Linear, fuse_for_inference, prepack
 from stoker.models.native.decoder import MLP, Decoder, fits_fp16
 from stoker.models.native.rope import Rotation
+
+PREPACKED_SHARE = 0.125  # A model that takes more of the memory gets no second copy of its weights.
 
 
 def set_compute_dtype(model: Decoder, dtype: torch.dtype) -> Decoder:
@@ -40,6 +44,9 @@ def for_inference(model: Decoder, device: torch.device, dtype: torch.dtype) -> D
         if isinstance(mlp, MLP) and mlp.gate is not None:
             mlp.fuse_projections = True
             fuse_for_inference([mlp.gate, mlp.up])
+    has_room = sum(p.nbytes for p in model.parameters()) < PREPACKED_SHARE * memory_bytes()
+    if device.type == "cpu" and dtype == torch.bfloat16 and switch.HAS_BF16 and has_room:
+        prepack(model)
     return model
 
 

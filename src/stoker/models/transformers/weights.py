@@ -34,10 +34,10 @@ from stoker.runs.checkpoints import named_weights
 
 def dequantizing(config: Any, source: str) -> Any:
     """The quantisation config that unpacks such weights as gpt-oss's, or None if they are plain."""
-    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
-
     if not (stored := quantization_of(config)):
         return None
+    with quietly():
+        from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
     class_ = AUTO_QUANTIZATION_CONFIG_MAPPING.get(stored.get("quant_method"))
     if class_ is None or "dequantize" not in inspect.signature(class_).parameters:
         raise quantized_error(source, Message("its config.json has a quantization_config"))
