@@ -16,10 +16,9 @@ WARM_UP = 1
 TRL = {"activation_checkpointing": False, "pad_to_multiple_of": None}
 TRL |= {"per_device_train_batch_size": 1}  # On a CPU, more rows only add padding.
 TRL_DPO = TRL | {"train_sampling_strategy": "sequential", "precompute_ref_log_probs": True}
-TRL_SFT = TRL | {
-    "train_sampling_strategy": "sequential",
-    "weights": "bfloat16" if BEST else "float32",
-}
+# SDPA's bf16 kernel for a CPU is slower than plain attention, and oneDNN likes few shapes.
+TRL_SFT = TRL | {"train_sampling_strategy": "sequential", "attention": "eager"}
+TRL_SFT |= {"weights": "bfloat16", "pad_to_multiple_of": 32} if BEST else {}
 TRL_GRPO = TRL | {"shuffle_dataset": False}
 
 

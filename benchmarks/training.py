@@ -10,10 +10,12 @@ import torch
 from benchmarks.contest import Contest, mean_of, spread
 from stoker.kernels.matmul import onednn_linear
 from stoker.kernels.switch import HAS_BF16
+from stoker.objectives.sampled_softmax import FULL_SOFTMAX_SHARE
 from stoker.trainer.monitoring import flops_per_token
 
 TINY = {"model.layers": 4, "model.width": 128, "train.seq_len": 256}
 BEST = ", bf16" if HAS_BF16 else ""
+FULL_SOFTMAX = "Stoker, train.sampled_softmax=false"
 EVERYONE = [
     "Stoker",
     "Trainer",
@@ -54,11 +56,15 @@ def show(seconds, work, unit, turns):
 
 
 def _compare(contest, names, steps_a_turn, warm_up=2):
+    names = [*names, FULL_SOFTMAX] if contest.settings.train.sampled_softmax else names
     turns = contest.in_turns(present(names, contest.arguments), steps_a_turn, warm_up)
     seconds = {name: list(map(mean_of, turns[name])) for name in turns}
     work = dict.fromkeys(turns, contest.tokens_per_step) | {
         "Stalled script": contest.tokens_per_step * contest.share_not_padding
     }
+    if FULL_SOFTMAX in seconds:  # Only a run's last steps take it, and those are not reached here.
+        sampled, full = (np.array(seconds[name]) for name in ("Stoker", FULL_SOFTMAX))
+        seconds["Stoker"] = list((1 - FULL_SOFTMAX_SHARE) * sampled + FULL_SOFTMAX_SHARE * full)
     show(seconds, work, "tokens", turns)
     return {name: statistics.median(each) for name, each in seconds.items()}
 
