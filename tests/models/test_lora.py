@@ -7,9 +7,10 @@ from support import metric, train_words, tune_words
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from stoker.models.loading import load_with_adapters, open_model
+from stoker.models.loading import open_model
 from stoker.models.lora import add_adapters
 from stoker.models.native.decoder import meta_decoder
+from stoker.models.run_weights import load_with_adapters
 from stoker.models.size import tuning_counts
 
 

@@ -14,7 +14,8 @@ from benchmarks.tiny_models import auto_class
 from stoker.config.settings import Settings
 from stoker.models.building import meta_model
 from stoker.models.freezing import unfrozen_names
-from stoker.models.loading import load_with_adapters, open_model
+from stoker.models.loading import open_model
+from stoker.models.run_weights import load_with_adapters
 from stoker.models.size import parameter_count, tuning_counts
 from stoker.models.tuning import choose_trained
 from stoker.optim.groups import Optimizers

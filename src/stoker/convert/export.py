@@ -17,9 +17,10 @@ from stoker.extras import import_needed
 from stoker.i18n import Message, tr
 from stoker.models.base_model import find_base, has_recorded_config
 from stoker.models.hf_files import read_hf_config
-from stoker.models.loading import SavedModel, load_with_adapters, model_inputs, open_model
+from stoker.models.loading import SavedModel, model_inputs, open_model
 from stoker.models.native.folder import is_stoker_model_folder
 from stoker.models.peft import ADAPTER_CONFIG
+from stoker.models.run_weights import load_with_adapters
 from stoker.outputs import MANIFEST, require_writable
 from stoker.runs.checkpoints import note_better_checkpoint
 from stoker.runs.folder import RunFolder

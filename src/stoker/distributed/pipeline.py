@@ -156,8 +156,9 @@ class Pipeline:
                 for name, value in metrics.items():
                     sums[name] += value
                 return loss[None]
-            tokens, _, _, positions, documents, _ = self.to_device(micro_batch)
-            return F.pad(self.model(tokens, positions, documents), (0, 0, 0, longest - length))
+            moved = self.to_device(micro_batch)
+            hidden = self.model(moved.tokens, moved.positions, moved.documents)
+            return F.pad(hidden, (0, 0, 0, longest - length))
 
         count = max(len(micro_batches), self.stages)  # The schedule needs one for each stage.
         schedule, module = self._schedule(count, longest)

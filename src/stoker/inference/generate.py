@@ -159,7 +159,8 @@ class _CachedBatch:
         groups = group_by_length(list(map(len, distinct)))
         if not self.model.joins_caches:
             groups = [[number for group in groups for number in group]]
-        running, rows, logits = len(self.padding), {}, []
+        running, logits = len(self.padding), []
+        rows: dict[tuple[int, ...], int] = {}
         parts = [(self.caches, self.padding)] if running else []
         for prompts in ([distinct[number] for number in group] for group in groups):
             padding = [len(prompts[0]) - len(ids) for ids in prompts]
@@ -179,7 +180,7 @@ class _CachedBatch:
         if len(parts) > 1:
             self.padding = [max(lengths) - length for length in lengths]
             for first, *others in zip(*(caches for caches, _ in parts), strict=True):
-                first.join(others, max(lengths))  # type: ignore[attr-defined]
+                first.join(others, max(lengths))
 
     def keep(self, rows: list[int]) -> None:
         if rows and len(rows) < len(self.padding):

@@ -1,9 +1,7 @@
 """Opening a saved model: a run, one of its checkpoints, a model folder or a hub name."""
 
-import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,7 +19,6 @@ from stoker.models.building import as_transformers, meta_model, settings_of
 from stoker.models.causal_lm import CausalLM
 from stoker.models.freezing import freeze
 from stoker.models.hf_files import open_hf_tensors, quantized_error, read_hf_config, stored_dtype
-from stoker.models.lora import merged_weights
 from stoker.models.native.decoder import Decoder, meta_decoder
 from stoker.models.native.fast_path import for_inference, use_fp32_on_overflow
 from stoker.models.native.folder import (
@@ -32,6 +29,7 @@ from stoker.models.native.folder import (
 from stoker.models.native.hf_config import export_family
 from stoker.models.native.hf_weights import HfCheckpoint, hf_tensors
 from stoker.models.peft import ADAPTER_CONFIG, Adapters, merge_with_peft
+from stoker.models.run_weights import checkpoint_weights
 from stoker.models.transformers.config import to_transformers_config
 from stoker.models.transformers.model import TransformersLM
 from stoker.models.transformers.weights import (
@@ -40,17 +38,14 @@ from stoker.models.transformers.weights import (
     load_network,
     weights_of,
 )
-from stoker.models.tuning import choose_trained
 from stoker.models.weights import Weights, load_weights, materialize, with_new_tokens
 from stoker.outputs import inputs_of
 from stoker.runs.checkpoints import (
     STATE_FILE,
     Checkpoint,
     Checkpoints,
-    model_tensors,
     named_weights,
     note_better_checkpoint,
-    read_tensors,
 )
 from stoker.runs.folder import RunFolder
 
@@ -278,73 +273,10 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, verified: bool = False) ->
     if not verified and (damage := checkpoint.find_damage()):
         raise StokerError("{path} is damaged: {damage}.", path=checkpoint.path, damage=damage)
     settings = run.settings()
-
-    def weights() -> Weights:
-        if not settings.trains_all_weights:
-            return _merged_weights(settings, checkpoint)
-        stored = read_tensors(checkpoint.path, "model.")
-        trained = ((name.removeprefix("model."), tensor) for name, tensor in stored)
-        if settings.model.is_native:
-            return trained
-        return itertools.chain(trained, _frozen_weights(settings.model, checkpoint))
-
+    weights = functools.partial(checkpoint_weights, settings, checkpoint)
     run.require_own_vocabulary()
     model, dtype = fill(settings.model, backend="native"), run.base_record().get("dtype", "fp32")
     return SavedModel(model, str(run.path), weights, settings, checkpoint, dtype=DTYPES[dtype])
-
-
-def _frozen_weights(settings: ModelSettings, checkpoint: Checkpoint) -> Weights:
-    """What even a full tune leaves alone: a vision tower, and buffers."""
-    checkpoints = Checkpoints(checkpoint.path.parent)
-    if tensors := model_tensors(meta_model(settings), trainable=False):
-        checkpoints.has_frozen()  # It raises if they are damaged.
-        load = checkpoints.frozen.loader()
-        for name, like in tensors.items():
-            load(loaded := {name: torch.empty_like(like, device="cpu")})
-            yield name.removeprefix("model."), loaded[name]
-
-
-def load_with_adapters(settings: Settings, checkpoint: Checkpoint) -> Decoder | TransformersLM:
-    """Returns a LoRA run's model on the CPU, with its adapters not merged."""
-    model, load_module = _blank_with_adapters(settings, checkpoint)
-    materialize(model, torch.device("cpu"))
-    load_module("")
-    return model
-
-
-def _merged_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
-    """Yields the frozen and the trained weights, merged, with one module in memory at a time."""
-    model, load_module = _blank_with_adapters(settings, checkpoint)
-
-    @contextlib.contextmanager
-    def loaded(name: str) -> Iterator[None]:
-        module = model.get_submodule(name).to_empty(device="cpu")
-        load_module(name)
-        yield
-        module.to_empty(device="meta")
-
-    return merged_weights(model, loaded)
-
-
-def _blank_with_adapters(
-    settings: Settings, checkpoint: Checkpoint
-) -> tuple[Decoder | TransformersLM, Callable[[str], None]]:
-    """Returns the model on the meta device, and a function that loads one submodule by name."""
-    model = choose_trained(meta_model(settings.model), settings)
-    checkpoints = Checkpoints(checkpoint.path.parent)
-    # A weight that is tied is stored once, under its first name.
-    stored = {True: model_tensors(model, True).keys(), False: model_tensors(model, False).keys()}
-    if stored[False]:  # `train.unfrozen` may name every weight.
-        checkpoints.has_frozen()  # It raises if the frozen weights are damaged.
-    sources = {False: checkpoints.frozen, True: checkpoint}
-    loaders = {trainable: sources[trainable].loader() for trainable in sources if stored[trainable]}
-
-    def load_module(name: str) -> None:
-        for trainable, load in loaders.items():
-            tensors = model_tensors(model, trainable, submodule=name)
-            load({key: tensors[key] for key in tensors.keys() & stored[trainable]})
-
-    return model, load_module
 
 
 def model_inputs(source: str) -> dict[str, list[str]]:

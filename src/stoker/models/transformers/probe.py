@@ -62,7 +62,8 @@ class SpeedUps:
         values = dict(record or {})
         if values.pop("transformers", None) != installed_version():
             return None
-        return cls(**values | {"head": values["head"] and HeadTransform(*values["head"])})
+        values["head"] = values["head"] and HeadTransform(*values["head"])
+        return cls(**values)
 
     def describe(self, class_name: str, compiled: bool) -> Message:
         is_taken = {
