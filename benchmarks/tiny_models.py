@@ -82,10 +82,10 @@ SIZE_RULES = [
     (8, "qk_nope_head_dim qk_rope_head_dim rotary_dim"),
     (16, "q_lora_rank kv_lora_rank o_lora_rank adapter_rank laurel_rank hc_lowrank"),
     (16, "loop_gate_rank hidden_size_per_layer_input"),
-    (2, "o_groups heads_per_ngram"),
+    (2, "index_num_heads o_groups heads_per_ngram"),
     # As many as real models have. With few, sparse attention's scores tie at zero, and which keys
     # win then depends on the sequence's length, in Transformers' own forward pass too.
-    (32, "index_n_heads index_num_heads indexer_n_heads"),
+    (32, "index_n_heads indexer_n_heads"),
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers"),
     (LAYERS, "num_blocks"),
     (2, "depth encoder_layers num_encoder_layers num_layers_per_stack num_global_layers"),

@@ -62,7 +62,7 @@ class _RemoteEmbedding(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         # `Decoder.device` reads the device from this.
-        self.register_buffer("weight", torch.empty(0, device="meta"))
+        self.register_buffer("weight", torch.empty(0, device="meta"), persistent=False)
 
 
 class Pipeline:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from stoker.models.transformers.model import TransformersLM
 
 LONG, SHORT, SHARED = 24, 15, 5  # tokens in the two test sequences, and in their common start
+WORDS = 7  # different tokens in them
 # The relative error of the logits that rounding explains. A GPU's kernels may use TF32. In 16 bits
 # it is the mean over the tokens, since rounding sends some to other experts.
 CPU_TOLERANCE, GPU_TOLERANCE, TOLERANCE_16_BITS = 5e-4, 5e-3, 0.1
@@ -154,8 +155,8 @@ class _Probe:
     def __init__(self, model: "TransformersLM", seed: int) -> None:
         self.model, generator = model, torch.Generator().manual_seed(seed)
         # The ids avoid both ends of the vocabulary, where special tokens are, and some recur.
-        words = torch.linspace(model.vocab_size // 8, model.vocab_size // 2, SHORT).long()
-        ids = words[torch.randint(SHORT, [LONG + SHORT], generator=generator)].to(model.device)
+        words = torch.linspace(model.vocab_size // 8, model.vocab_size // 2, WORDS).long()
+        ids = words[torch.randint(WORDS, [LONG + SHORT], generator=generator)].to(model.device)
         self.long, self.short = ids[:LONG], torch.cat([ids[:SHARED], ids[LONG + SHARED :]])
         try:
             if any(parameter.requires_grad for parameter in model.parameters()):

@@ -25,7 +25,7 @@ def _forward(unit: Any, *inputs: Any, **options: Any) -> Any:
     if torch.is_autocast_enabled(next(unit.parameters()).device.type):
         return forward()
     if isinstance(unit, nn.Embedding):  # Casting the rows that it looks up is cheaper.
-        return forward().float()
+        return rows.float() if isinstance(rows := forward(), Tensor) else rows
     before: list[tuple[dict[str, Any], str, Tensor | None]] = []
     for module in unit.modules():
         for name, parameter in module.named_parameters(recurse=False):
