@@ -184,8 +184,12 @@ class _Probe:
         return bool(errors.max() <= slack * (CPU_TOLERANCE if errors.is_cpu else GPU_TOLERANCE))
 
     def is_causal(self) -> bool:
-        """Padding on the right must change nothing. A refusal is final, so it takes a wide miss."""
-        return self._agree(self._both_in_one_row(0), torch.cat(self.expected), slack=4)
+        """Neither more tokens nor padding on the right may change an earlier token's logits."""
+        logits = torch.cat([self._plain(self.long[:-SHARED]), self._both_in_one_row(0)])
+        expected = torch.cat([self.expected[0][:-SHARED], *self.expected])
+        return self._agree(
+            logits, expected, slack=4
+        )  # A refusal is final, so it takes a wide miss.
 
     def _both_in_one_row(self, shared: int, head_fn: Any = None) -> Tensor:
         """The outputs of the long and then the short sequence, which share `shared` tokens."""
