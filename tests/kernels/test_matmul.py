@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from stoker.kernels import matmul, switch
 from stoker.kernels.cross_entropy import linear_cross_entropy
-from stoker.kernels.matmul import linear, prepacked
+from stoker.kernels.matmul import grouped_linear, linear, prepacked
 from stoker.models.layers import Linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -84,3 +84,16 @@ def test_a_prepacked_weight_gives_the_same_product(rows):
     expected = x.float() @ weight.float().T + bias
     product = linear(x, prepacked(weight), bias)
     torch.testing.assert_close(product.float(), expected, atol=0.05, rtol=0.01)
+
+
+def test_experts_with_padded_rows_give_the_plain_products_and_gradients():
+    counts, generator = torch.tensor([130, 0, 64, 71]), torch.Generator().manual_seed(0)
+    shapes = (265, 24), (4, 16, 24)
+    rows, weights = (
+        torch.randn(s, generator=generator).bfloat16().requires_grad_() for s in shapes
+    )
+    ours = grouped_linear(rows, weights, counts).float()
+    plain = torch.einsum("ri,roi->ro", rows.float(), weights.float().repeat_interleave(counts, 0))
+    torch.testing.assert_close(ours, plain, atol=0.05, rtol=0.01)
+    gradients = (torch.autograd.grad(y.square().mean(), [rows, weights]) for y in (ours, plain))
+    torch.testing.assert_close(*gradients, atol=2e-3, rtol=0.02)

@@ -135,10 +135,20 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
     The first `counts[0]` rows go through `weights[0]`, and so on. A count may be 0.
     """
-    if is_fast("matmul") and torch_compat.grouped_mm and _can_use_grouped_mm(rows, weights):
+    # oneDNN builds a kernel for each shape, and an expert's number of rows is new at every step.
+    pads = is_fast("matmul") and rows.is_cpu and rows.dtype == torch.bfloat16
+    pads = pads and len(rows) >= ONEDNN_ROW_MULTIPLE * len(weights)
+    has_kernel = torch_compat.grouped_mm and _can_use_grouped_mm(rows, weights)
+    if is_fast("matmul") and has_kernel and not pads:
         return torch_compat.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    product = _padded_linear if pads else F.linear
     parts = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
-    return torch.cat([F.linear(expert_rows, weight) for expert_rows, weight in parts])
+    return torch.cat([product(expert_rows, weight) for expert_rows, weight in parts])
+
+
+def _padded_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    padded = F.pad(rows, (0, 0, 0, -len(rows) % ONEDNN_ROW_MULTIPLE))
+    return F.linear(padded, weight)[: len(rows)]
 
 
 def _can_use_grouped_mm(rows: Tensor, weights: Tensor) -> bool:
