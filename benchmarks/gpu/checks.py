@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import io
 import json
+import math
 import shutil
 import traceback
 import warnings
@@ -236,7 +237,7 @@ def idle_experts(folder, device):
 
 def transformers_class(model_type, changes, folder, device):
     """Its probe takes the same speed-ups as on the CPU, and every verb follows the CPU's curve."""
-    from benchmarks.tiny_models import write_tiny_model
+    from benchmarks.tiny_models import VOCAB_SIZE, write_tiny_model
 
     runs, probes = Runs(folder, device), set()
     write_tiny_model(model_type, folder / "base")
@@ -248,6 +249,9 @@ def transformers_class(model_type, changes, folder, device):
         }
     assert len(probes) == 1, probes
     _assert_same_curves(runs, "device", "cpu", 0.06)
+    assert abs(runs.curve("device", "loss")[0] - math.log(VOCAB_SIZE)) > 0.01, (
+        "its logits are all equal"
+    )
     for verb in "dpo", "grpo":
         stoker(*runs.tune_words(verb, "base", verb, changes))
     stoker("generate", folder / "grpo", "--prompt", "The cat", "--max_new_tokens", 4)

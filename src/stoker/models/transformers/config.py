@@ -174,7 +174,11 @@ def computed_buffers(config: Any) -> dict[str, torch.Tensor]:
     network = meta_network(config)
     for name, buffer in list(network.named_buffers(remove_duplicate=False)):
         module, _, kind = name.rpartition(".")
-        setattr(network.get_submodule(module), kind, torch.zeros_like(buffer, device="cpu"))
+        # One that the class leaves alone must not pass for a valid one.
+        unset = torch.nan if buffer.is_floating_point() else 0
+        setattr(network.get_submodule(module), kind, torch.full_like(buffer, unset, device="cpu"))
+    for part in network.modules():
+        vars(part).pop("_is_hf_initialized", None)
     with quietly(), torch.random.fork_rng(devices=[]):
         network.initialize_weights()
     return dict(network.named_buffers(remove_duplicate=False))
