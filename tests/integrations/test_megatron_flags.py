@@ -56,6 +56,7 @@ SCRIPT_SETTINGS = {
     "train.seed": 1234,
     "train.precision": "fp16",
     "train.activation_checkpointing": True,
+    "train.sampled_softmax": False,
     "optim.name": "adamw",
     "optim.lr": 1.5e-4,
     "optim.weight_decay": 0.01,
